@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test check
+
+run: .venv/installed-requirements
+	$(BIN)/python ppo_discrete.py
+
+test: .venv/installed-requirements-dev
+	$(BIN)/python -m pytest -q -n 2
+
+check: .venv/installed-requirements-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: %.txt requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r $<
+	touch $@

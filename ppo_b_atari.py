@@ -1,0 +1,1029 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "ale-py>=0.12.1,<0.13", "filelock>=3.16", "gymnasium>=1.4,<2", "numpy>=2", "pillow>=11",
+#     "psutil>=6", "tensorboard>=2.20", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0,<2",
+# ]
+# ///
+"""PPO-B, PPO with a logarithmic barrier in place of the clip, for Atari games.
+
+Play for a while, estimate how much better than expected each action turned out (its advantage),
+and make the good actions likelier. The same samples serve for several epochs, so the policy drifts
+from the one that played. The ratio r = pi(a|s) / pi_old(a|s) corrects for that. Where PPO's clip
+only stops paying for drift, PPO-B puts up a wall that costs ever more to approach:
+
+    maximise  r * adv + mu * ln(delta - (sqrt(pi(a|s)) - sqrt(pi_old(a|s)))^2)
+
+Zeng and Zhang, "A Logarithmic Barrier Method For Proximal Policy Optimization",
+https://arxiv.org/abs/1812.06502. The defaults are the paper's.
+
+    python ppo_b_atari.py --run-dir runs/pong
+    python ppo_b_atari.py --evaluate runs/pong --video pong.gif
+    python ppo_b_atari.py --env-id ALE/Breakout-v5 --objective clip
+
+Shapes: T rollout steps, N games, B samples, M actions to choose from, C stacked frames of H x W.
+"""
+
+import ast
+import functools
+import io
+import json
+import math
+import os
+import shlex
+import shutil
+import signal
+import sys
+import sysconfig
+import time
+import zipfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin, get_type_hints
+
+import ale_py
+import filelock
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+import tyro
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+SCRIPT = "ppo_b_atari"  # Checkpoints carry this name and the version of their format.
+FORMAT = 1
+CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+
+# Kinds of setting, each with the rule that check_settings holds it to.
+Count = Annotated[int, "a whole number from 1 up", lambda x: x >= 1 and isinstance(x, int)]
+Whole = Annotated[int, "a whole number from 0 up", lambda x: x >= 0 and isinstance(x, int)]
+Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
+Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
+Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
+Weight = Annotated[float, "finite and 0 or more", lambda x: 0 <= x < math.inf]
+
+
+@dataclass(frozen=True)
+class Args:
+    """The settings of a run."""
+
+    env_id: str = "ALE/Pong-v5"  # The game. PongNoFrameskip-v4 means just the same here.
+    env_kwargs: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)  # For ale-py.
+    sticky_actions: Fraction = 0.0  # Chance that a frame repeats the last action. Often 0.25.
+    seed: Whole = 1  # The same seed and settings give the same run.
+    total_timesteps: Steps = 10_000_000  # Steps of four frames, rounded down to whole rollouts.
+
+    num_envs: Count = 16  # Games played side by side. More give a more varied rollout.
+    num_steps: Count = 128  # Steps of each game in a rollout. More give steadier updates.
+    update_epochs: Count = 3  # Passes over each rollout. More learn more from it, and drift more.
+    num_minibatches: Count = 8  # Gradient steps in each pass.
+    learning_rate: Positive = 2.5e-4  # Adam's step size.
+    # Lower the step size linearly to zero, and with it the clip, or a barrier's entropy bonus.
+    anneal_lr: bool = True
+    max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
+
+    gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
+
+    # What keeps the policy near the old one: the paper's equation 15, its 14, or PPO's clip.
+    objective: Literal["barrier", "kl-barrier", "clip"] = "barrier"
+    barrier_mu: Weight = 1.0  # The barrier's strength. 0 takes it away.
+    barrier_delta: Positive = 0.5  # How far from the old policy the wall stands.
+    clip_coef: Positive = 0.1  # For clip: how far from 1 the ratio may go and still gain.
+    ent_coef: Weight = 0.01  # Bonus for a random policy. More keeps exploring for longer.
+    vf_coef: Weight = 1.0  # Weight of the critic's loss.
+    clip_vloss: bool = False  # Keep the critic near its old values too.
+    vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
+
+    run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
+    device: str = "auto"  # cpu, cuda, cuda:1... auto is the GPU if there is one.
+    threads: Count = torch.get_num_threads()  # For torch and the emulators. Default: every core.
+    compile: bool = True  # Compile the update: a wait at the first launch, then faster.
+    # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def num_iterations(self) -> int:
+        return int(self.total_timesteps) // self.batch_size
+
+    @property
+    def final_step(self) -> int:
+        return self.num_iterations * self.batch_size
+
+
+# ---- The maths -----------------------------------------------------------------------------------
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    ended: Tensor,
+    gamma: float,
+    lam: float,
+) -> Tensor:
+    """Generalised advantage estimate: how much better each action did than the critic expected.
+
+    delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
+    adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
+
+    Time is the first dimension of every tensor.
+    """
+    # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
+    delta = reward + gamma * ~terminated * next_value - value
+    carry = gamma * lam * ~ended
+    adv = [torch.zeros_like(delta[0])]
+    for delta_t, carry_t in zip(delta.flip(0), carry.flip(0), strict=True):
+        adv.append(delta_t + carry_t * adv[-1])
+    return torch.stack(adv[1:]).flip(0)
+
+
+def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
+    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients."""
+    return (log_prob - old_log_prob).clamp(max=20).exp()
+
+
+def clipped_objective(ratio: Tensor, adv: Tensor, eps: float | Tensor) -> Tensor:
+    """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
+
+    The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
+    the worse costs in full.
+    """
+    return torch.minimum(ratio * adv, ratio.clamp(1 - eps, 1 + eps) * adv)
+
+
+def barrier_objective(
+    ratio: Tensor, adv: Tensor, distance: Tensor, mu: float, delta: float
+) -> Tensor:
+    """J = r * adv + mu * ln(delta - distance), for each sample (equations 14 and 15).
+
+    A gradient step can jump the wall, where the logarithm is NaN. So below a small slack e it goes
+    on along its tangent, ln e + (slack - e) / e, which keeps pushing back where a clamp would not.
+    """
+    slack, e = delta - distance, delta / 100
+    barrier = torch.where(slack > e, slack.clamp(min=e).log(), math.log(e) + (slack - e) / e)
+    return ratio * adv + mu * barrier
+
+
+def root_distance(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """(sqrt(p) - sqrt(q))^2, from the logarithms of two probabilities or densities."""
+
+    def root(log_x: Tensor) -> Tensor:
+        # sqrt(x) = exp(ln x / 2). Far out, exp would overflow or lose its gradient, so there it
+        # goes on along its tangent.
+        inner = (log_x / 2).clamp(-10, 10)
+        return inner.exp() * (1 + (log_x / 2 - inner))
+
+    return (root(log_p) - root(log_q)).square()
+
+
+def slack_statistics(slack: Tensor) -> dict[str, Tensor]:
+    """How much room the samples have before the wall, and the share of them at or past it."""
+    outside = (slack <= 0).float().mean()
+    return {"slack_min": slack.min(), "slack_mean": slack.mean(), "outside_barrier": outside}
+
+
+def squared_error(value: Tensor, target: Tensor) -> Tensor:
+    """loss = 0.5 * mean((R - V)^2)"""
+    return 0.5 * (target - value).square().mean()
+
+
+def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: float) -> Tensor:
+    """loss = 0.5 * mean(max((R - V)^2, (R - V_c)^2)), where V_c = V_old + clip(V - V_old, -c, c)"""
+    clipped = old_value + (value - old_value).clamp(-c, c)
+    return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
+
+
+def ratio_statistics(log_ratio: Tensor, eps: float | Tensor) -> dict[str, Tensor]:
+    """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
+    excess = log_ratio.clamp(max=20).expm1()  # r - 1
+    return {
+        "approx_kl": (excess - log_ratio).mean(),
+        "clipfrac": (excess.abs() > eps).float().mean(),
+    }
+
+
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for one no better than a constant."""
+    return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
+
+
+def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
+    """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
+    return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
+
+
+class Categorical(NamedTuple):
+    """The policy at some states: a choice among M actions, with pi = softmax(logits)."""
+
+    logits: Tensor  # (..., M)
+
+    def sample(self) -> Tensor:
+        """The largest logit after adding Gumbel noise, -ln(-ln u), is an exact draw from pi."""
+        return (self.logits - (-torch.rand_like(self.logits).clamp(min=1e-10).log()).log()).argmax(
+            -1
+        )
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """ln pi(a)"""
+        return self.logits.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        """H = -sum over actions of pi * ln pi"""
+        log_pi = self.logits.log_softmax(-1)
+        return -(log_pi.exp() * log_pi).sum(-1)
+
+    def kl(self, other: "Categorical") -> Tensor:
+        """KL(self || other) = sum over actions of pi * (ln pi - ln other pi)"""
+        log_pi = self.logits.log_softmax(-1)
+        return (log_pi.exp() * (log_pi - other.logits.log_softmax(-1))).sum(-1)
+
+
+# ---- The networks --------------------------------------------------------------------------------
+
+
+class Agent(nn.Module):
+    """The Nature CNN (Mnih et al., 2015), with one head for the policy and one for the value."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        assert isinstance(env.action_space, gym.spaces.Discrete) and env.observation_space.shape
+        self.precision = args.precision
+        self.frame_shape = env.observation_space.shape  # (C, H, W)
+        self.trunk = nn.Sequential(
+            nn.Conv2d(self.frame_shape[0], 32, kernel_size=8, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, kernel_size=3, stride=1),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
+        features = self.trunk(torch.zeros(1, *self.frame_shape)).numel()
+        self.trunk.extend([nn.Linear(features, 512), nn.ReLU()])
+        self.actor, self.critic = nn.Linear(512, int(env.action_space.n)), nn.Linear(512, 1)
+        # Orthogonal weights keep a signal's size. The tiny actor starts with all actions alike.
+        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1.0}
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+                nn.init.zeros_(cast(Tensor, layer.bias))
+
+    def forward(self, frames: Tensor) -> tuple[Categorical, Tensor]:
+        """The policy and the value at uint8 frames (B, H, W, C)."""
+        device = frames.device.type
+        fast = self.precision == "auto" and device == "cpu" and CPU_HAS_BFLOAT16
+        with torch.autocast(device, torch.bfloat16, enabled=fast or self.precision == "bfloat16"):
+            # Torch indexes channels first, but convolves fastest when they lie last in memory.
+            hidden = self.trunk(frames.permute(0, 3, 1, 2) / 255).float()  # (B, 512)
+        return Categorical(self.actor(hidden)), self.critic(hidden).squeeze(-1)
+
+    def see(self, obs: np.ndarray) -> Tensor:
+        """From the emulator's frames (N, C, H, W) to the network's (N, H, W, C), still uint8."""
+        return torch.as_tensor(
+            np.stack(list(obs.swapaxes(0, 1)), -1), device=self.actor.weight.device
+        )
+
+    @torch.no_grad()
+    def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> int:
+        """From one stack of frames to an action for env.step: the likeliest, unless `sample`."""
+        policy, _ = self(self.see(np.asarray(obs)[None]))
+        return int(policy.sample() if sample else policy.logits.argmax())
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
+
+    m = running mean of g,  v = running mean of g^2,  weights -= lr * m / (sqrt(v) + eps)
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
+        super().__init__()
+        self.weights = list(weights)
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.m = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.count = nn.Buffer(torch.tensor(0))
+        self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of the loss with respect to all the weights, as one vector."""
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.weights)])
+
+    @torch.no_grad()
+    def step(self, grad: Tensor) -> None:
+        self.count.add_(1)
+        self.m.lerp_(grad, 1 - 0.9)
+        self.v.lerp_(grad.square(), 1 - 0.999)
+        # Both means start at 0, so early on they are too small by these factors.
+        m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
+        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes)
+        for weight, change in zip(self.weights, changes, strict=True):
+            weight -= change.view_as(weight)
+
+
+# ---- The environments ----------------------------------------------------------------------------
+
+
+def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorEnv:
+    """N copies of the game, emulated in C++ threads.
+
+    ale-py brings the usual preparation: four frames a step, grey and 84 x 84, the last four steps
+    stacked, and a random wait and a press of FIRE at the start of a game.
+    """
+    spec = gym.registry.get(args.env_id.removeprefix("ale_py:"))
+    if spec is None or "game" not in spec.kwargs:
+        raise RunError(
+            f"--env-id {args.env_id} is not an Atari game such as ALE/Pong-v5. "
+            "For other environments, use ppo_b_mujoco.py or ppo_discrete.py."
+        )
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    try:
+        return ale_py.AtariVectorEnv(
+            spec.kwargs["game"],
+            num_envs,
+            num_threads=min(args.threads, num_envs),
+            repeat_action_probability=args.sticky_actions,
+            # The default mode spends a step on each restart, a fake transition.
+            autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+            # These would hide the true score, or where a game ends. `collect` does their work.
+            reward_clipping=False,
+            episodic_life=False,
+            life_loss_info=False,
+            continuous=False,
+            batch_size=0,
+            **args.env_kwargs | options,
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RunError(
+            f"--env-kwargs: {str(error).splitlines()[0]} See ale_py.AtariVectorEnv."
+        ) from error
+
+
+# ---- Training ------------------------------------------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What happened in T steps of N games."""
+
+    obs: Tensor  # (T, N, H, W, C), uint8: a quarter of the memory of float32.
+    action: Tensor  # (T, N)
+    logits: Tensor  # (T, N, M)
+    value: Tensor  # (T, N)
+    next_value: Tensor  # (T, N)
+    score: Tensor  # (T, N): the points won, unclipped.
+    died: Tensor  # (T, N): a life was lost, or the game came to its end.
+    game_over: Tensor  # (T, N): the game came to its end, or to the limit on frames.
+
+
+@torch.no_grad()
+def collect(
+    agent: Agent, envs: gym.vector.VectorEnv, obs: np.ndarray, lives: np.ndarray, num_steps: int
+) -> tuple[Rollout, np.ndarray, np.ndarray]:
+    """Play on from `obs`. Returns the rollout, and the frames and lives that the next starts from."""
+    seen = agent.see(obs)
+    frames, steps = seen.new_empty(num_steps, *seen.shape), []
+    policy, value = agent(seen)
+    for t in range(num_steps):
+        frames[t], action = seen, policy.sample()
+        obs, score, terminated, truncated, info = envs.step(action.cpu().numpy())
+        game_over = terminated | truncated
+        # After a game over, info already counts the lives of the next game.
+        died = terminated | ((info["lives"] < lives) & ~game_over)
+        seen, lives = agent.see(obs), info["lives"]
+        new_policy, new_value = agent(seen)
+        next_value = new_value.clone()
+        if truncated.any():  # There, obs belongs to the next game, and the last frames are apart.
+            next_value[truncated] = agent(agent.see(info["final_obs"][truncated]))[1]
+        outcome = (torch.as_tensor(x, device=seen.device) for x in (score, died, game_over))
+        steps.append((action, policy.logits, value, next_value, *outcome))
+        policy, value = new_policy, new_value
+    return Rollout(frames, *(torch.stack(x) for x in zip(*steps, strict=True))), obs, lives
+
+
+class Batch(NamedTuple):
+    """Samples to learn from."""
+
+    obs: Tensor  # (B, H, W, C)
+    action: Tensor  # (B,)
+    old_logits: Tensor  # (B, M): the policy that collected the samples...
+    old_log_prob: Tensor  # (B,): ...and how likely it found each action.
+    old_value: Tensor  # (B,)
+    adv: Tensor  # (B,)
+    target: Tensor  # (B,): the return that the critic should have predicted.
+
+
+def estimate(rollout: Rollout, args: Args) -> Batch:
+    """Judge each action of the rollout with the critic."""
+    obs, action, logits, value, next_value, score, died, game_over = rollout
+    # Rewards of -1, 0 and 1 let one step size suit all games. A lost life counts as an ending, so
+    # that the agent feels it at once, although the game plays on.
+    reward, ended = score.sign(), died | game_over
+    adv = gae(reward, value, next_value, died, ended, args.gamma, args.gae_lambda)
+    target = value + adv
+    if args.norm_adv:
+        adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
+    columns = obs, action, logits, Categorical(logits).log_prob(action), value, adv, target
+    return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
+
+
+def compute_loss(
+    agent: Agent, batch: Batch, alpha: Tensor, args: Args
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """loss = -J + vf_coef * value loss - ent_coef * entropy. Also returns numbers to log.
+
+    alpha falls from 1 to 0 over the run. As in the paper, it shrinks the clip, or else the bonus.
+    """
+    (policy, value), old = agent(batch.obs), Categorical(batch.old_logits)
+    log_prob = policy.log_prob(batch.action)  # (B,)
+    ratio = probability_ratio(log_prob, batch.old_log_prob)
+    if args.objective == "kl-barrier":  # KL(pi || pi_old), the reverse of PPO's usual order.
+        distance = policy.kl(old)
+    else:
+        distance = root_distance(log_prob, batch.old_log_prob)
+    entropy = policy.entropy().mean()
+    if args.objective == "clip":
+        objective = clipped_objective(ratio, batch.adv, alpha * args.clip_coef)
+        bonus = args.ent_coef * entropy
+    else:
+        objective = barrier_objective(
+            ratio, batch.adv, distance, args.barrier_mu, args.barrier_delta
+        )
+        bonus = alpha * args.ent_coef * entropy
+    if args.clip_vloss:
+        value_loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
+    else:
+        value_loss = squared_error(value, batch.target)
+    policy_loss = -objective.mean()
+    return policy_loss + args.vf_coef * value_loss - bonus, {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "kl": old.kl(policy).mean(),
+        **ratio_statistics(log_prob - batch.old_log_prob, alpha * args.clip_coef),
+        **slack_statistics(args.barrier_delta - distance),
+    }
+
+
+def update(
+    agent: Agent, adam: Adam, batch: Batch, rows: Tensor, alpha: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
+    minibatch = Batch(*(x.index_select(0, rows) for x in batch))
+    loss, numbers = compute_loss(agent, minibatch, alpha, args)
+    grad = adam.gradient(loss)
+    grad = clip_norm(grad, args.max_grad_norm)
+    adam.step(grad)
+    return {name: x.detach() for name, x in numbers.items()}
+
+
+def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
+    """Train an agent. Returns it, and the results that the run's result.json holds."""
+    with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
+        with make_env(args) as env:
+            agent = Agent(env, args).to(run.device)
+        check_rollout(args, floats=math.prod(agent.frame_shape) * (0.5 + 4 / args.num_minibatches))
+        envs = run.enter_context(closing(make_games(args, args.num_envs)))
+        adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
+        alpha = torch.ones((), device=run.device)
+        fast_update = compiled(update, run.device) if args.compile else update
+        run.start(Scoreboard(args.num_envs), agent=agent, adam=adam)
+
+        obs, info = envs.reset(seed=np.array(run.env_seeds))
+        lives = info["lives"]
+        for iteration in range(run.steps // args.batch_size, args.num_iterations):
+            if args.anneal_lr:
+                alpha.fill_(1 - iteration / args.num_iterations)
+                adam.lr.copy_(alpha * args.learning_rate)
+
+            # 1. Collect.
+            rollout, obs, lives = collect(agent, envs, obs, lives, args.num_steps)
+
+            # 2. Estimate the advantages.
+            batch = estimate(rollout, args)
+
+            # 3. Update, on every sample once in each epoch.
+            for _ in range(args.update_epochs):
+                order, reports = torch.randperm(args.batch_size, device=run.device), []
+                for rows in order.tensor_split(args.num_minibatches):
+                    # A copy, because a CUDA graph reuses the memory of its results.
+                    reports.append(deepcopy(fast_update(agent, adam, batch, rows, alpha, args)))
+
+            # 4. Log the last epoch, and the true scores of whole games.
+            losses = {name: torch.stack([r[name] for r in reports]).mean() for name in reports[0]}
+            losses["slack_min"] = torch.stack([r["slack_min"] for r in reports]).min()
+            losses["explained_variance"] = explained_variance(batch.old_value, batch.target)
+            run.log(
+                rollout.score, rollout.game_over, losses=losses, charts={"learning_rate": adam.lr}
+            )
+    return agent, run.result
+
+
+# ---- Plumbing: the algorithm ends here -----------------------------------------------------------
+
+
+class RunError(ValueError):
+    """A problem that the user can put right. The command line shows it without a traceback."""
+
+
+def check_settings(args: Args) -> None:
+    """Hold each setting to the rule that its type carries."""
+    for name, kind in get_type_hints(Args, include_extras=True).items():
+        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise RunError(f"{flag} must be one of {', '.join(get_args(kind))}, not {value}.")
+        match getattr(kind, "__metadata__", ()):
+            case (rule, holds) if not holds(value):
+                raise RunError(f"{flag} must be {rule}, not {value}.")
+
+
+def check_rollout(args: Args, floats: float) -> None:
+    """Refuse a rollout that cannot work. Learning from one sample takes about `floats` numbers."""
+    rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
+    check_memory(4 * floats * args.batch_size, rollout)
+    if args.total_timesteps < args.batch_size:
+        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
+    if args.num_minibatches > args.batch_size:
+        raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
+
+
+def check_memory(size: float, what: str) -> None:
+    """Refuse to take more bytes than the machine, or the container that we run in, can give."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if size > free:
+        raise RunError(
+            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            "Make it smaller."
+        )
+
+
+def diverged(step: int) -> RunError:
+    return RunError(
+        f"the loss became NaN or infinite after step {step}. The checkpoint is from before that. "
+        "Try a lower --learning-rate, or smaller observations and rewards."
+    )
+
+
+def check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
+
+
+class Game(gym.Env):
+    """One game, prepared just as in training, that can also show its screen."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+
+    def __init__(self, args: Args, render_mode: str | None = None) -> None:
+        self.copies = [make_games(args, 1)]
+        self.observation_space = self.copies[0].single_observation_space
+        self.action_space = self.copies[0].single_action_space
+        if render_mode:
+            # The emulator gives one view only. A twin with the same seed and the same actions
+            # plays the same game, and gives the screen in colour.
+            self.copies.append(make_games(args, 1, grayscale=False, img_height=210, img_width=160))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        seed = int(self.np_random.integers(2**30))
+        self.views = [game.reset(seed=seed)[0][0] for game in self.copies]
+        return self.views[0], {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if not self.action_space.contains(action):  # The emulator would hang.
+            raise RunError(f"action {action} is not in {self.action_space}.")
+        steps = [game.step(np.array([action])) for game in self.copies]
+        self.views = [info.get("final_obs", obs)[0] for obs, *_, info in steps]
+        _, score, terminated, truncated, _ = steps[0]
+        return self.views[0], float(score[0]), bool(terminated[0]), bool(truncated[0]), {}
+
+    def render(self) -> Any:
+        return self.views[-1][-1]
+
+
+def make_env(args: Args, **options: Any) -> gym.Env:
+    """A single game, to watch an agent play."""
+    if not args.env_kwargs.get("grayscale", True):
+        raise RunError("the network takes grey frames. Leave grayscale out of --env-kwargs.")
+    return Game(args, **options)
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """The function as one compiled graph, or as it is if the tools to compile it are missing."""
+    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if not (shutil.which(cxx) and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        print(f"No C++ compiler ({cxx}) or no Python headers: running uncompiled, which is slower.")
+        return function
+    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
+    torch.compiler.reset()  # Graphs of earlier runs in this process count towards a limit.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
+    cuda_graphs = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, fullgraph=True, dynamic=False, mode=cuda_graphs)
+
+
+class Scoreboard(nn.Module):
+    """Adds raw rewards up into episodes. It is a module so that checkpoints hold the scores."""
+
+    def __init__(self, num_envs: int) -> None:
+        super().__init__()
+        self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs)  # Unfinished episodes.
+        self.last_100 = nn.Buffer(torch.zeros(100, dtype=torch.float64))
+        self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
+        self.episodes = nn.Buffer(torch.tensor(0))
+
+    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
+        """Count one step of each environment. Yields tags and values for the episodes it ends."""
+        self.returns += reward
+        self.lengths += 1
+        for i in ended.nonzero()[0]:
+            self.last_100[int(self.episodes) % 100] = self.returns[i]
+            self.total += self.returns[i]
+            self.episodes += 1
+            yield "charts/episodic_return", self.returns[i]
+            yield "charts/episodic_length", self.lengths[i]
+            self.returns[i] = self.lengths[i] = 0
+
+    def recent(self) -> float | None:
+        return float(self.last_100[: int(self.episodes)].mean()) if self.episodes else None
+
+    def summary(self) -> dict[str, Any]:
+        episodes = int(self.episodes)
+        return {
+            "reward_100": self.recent(),
+            "reward_all": float(self.total) / episodes if episodes else None,
+            "episodes": episodes,
+        }
+
+
+class Run(ExitStack):
+    """A run's seeds, device, folder, TensorBoard log, progress bar and checkpoints.
+
+    After each iteration it copies the training state. However the `with` block ends (Ctrl-C, a
+    crash, NaN), the last copy is saved, so a checkpoint never holds half an update.
+    """
+
+    def __init__(self, args: Args, checkpoint: dict[str, Any] | None, auto_device: str) -> None:
+        super().__init__()
+        check_settings(args)
+        self.args, self.checkpoint = args, checkpoint or {}
+        self.settings = plain_settings(args)
+        self.steps, self.seconds, self.sps = self.checkpoint.get("counters", (0, 0.0, 0.0))
+        if self.steps > args.total_timesteps:
+            raise RunError(f"the run has taken {self.steps} steps. Raise --total-timesteps.")
+        try:
+            self.device = torch.device(auto_device if args.device == "auto" else args.device)
+            torch.zeros(1, device=self.device).item()
+        except (RuntimeError, AssertionError, ImportError):
+            raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
+        torch.set_num_threads(args.threads)
+        # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
+        self.rng = np.random.default_rng([args.seed, self.steps])
+        torch.manual_seed(int(self.rng.integers(2**31)))
+
+    def start(self, scoreboard: Any, **modules: nn.Module) -> None:
+        """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
+        self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
+        for name, state in self.checkpoint.get("state", {}).items():
+            restore(self.modules[name], state)
+        self.folder = self.claim_folder()
+        print(f"Saving to {self.folder}", flush=True)
+        # Events logged after the checkpoint that we resume from are hidden.
+        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
+        self.bar = self.enter_context(
+            tqdm(total=self.args.final_step, initial=self.steps, unit="step", disable=None)
+        )
+        self.started = time.monotonic() - self.seconds
+        self.steady_since: tuple[int, float] | None = None
+        self.remember()
+        self.save()
+        self.callback(self.save)
+
+    def claim_folder(self) -> Path:
+        name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
+        fresh = f"runs/{name}_{SCRIPT}_{self.args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
+        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise RunError(f"{folder} is in use by a live run. Stop it, or pick another.") from None
+        except OSError as error:
+            raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
+        outputs = "checkpoint.pt", "result.json", "events.out.*"
+        if not self.checkpoint and any(any(folder.glob(output)) for output in outputs):
+            raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
+        return folder
+
+    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Tensor]) -> None:
+        """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
+        scalars = {f"{g}/{k}": x.item() for g, group in groups.items() for k, x in group.items()}
+        # A NaN in the loss has by now spread to the weights.
+        state = [x for module in self.modules.values() for x in module.state_dict().values()]
+        if not all(math.isfinite(x.sum()) for x in state):
+            raise diverged(self.steps)
+        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
+            self.steps += len(reward_t)
+            for tag, value in self.scoreboard.record(reward_t, ended_t):
+                self.writer.add_scalar(tag, value, self.steps)
+
+        # The steady speed leaves out all up to the first update, which includes compiling.
+        self.seconds = time.monotonic() - self.started
+        steps, seconds = self.steady_since or (0, 0.0)
+        self.sps = (self.steps - steps) / (self.seconds - seconds)
+        if self.steady_since is None and groups["losses"]:
+            self.steady_since = self.steps, self.seconds
+        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
+            self.writer.add_scalar(tag, value, self.steps)
+
+        self.remember()
+        recent = f"return {format_score(self.result['reward_100'])}"
+        self.bar.set_postfix_str(recent, refresh=False)
+        self.bar.update(reward.numel())
+        if time.monotonic() - self.saved_at > 30:
+            self.save()
+            if self.bar.disable:
+                print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
+
+    def remember(self) -> None:
+        self.checkpoint = {
+            "script": SCRIPT,
+            "format": FORMAT,
+            "settings": self.settings,
+            "counters": (self.steps, self.seconds, self.sps),
+            "state": {
+                name: {key: x.to("cpu", copy=True) for key, x in module.state_dict().items()}
+                for name, module in self.modules.items()
+            },
+        }
+        self.result = {
+            "script": SCRIPT,
+            "run_dir": str(self.folder),
+            "steps": self.steps,
+            "finished": self.steps >= self.args.final_step,
+            "seconds": self.seconds,
+            "sps": self.sps,
+            **self.scoreboard.summary(),
+            "settings": self.settings,
+            "versions": library_versions(),
+        }
+
+    def save(self) -> None:
+        buffer = io.BytesIO()
+        torch.save(self.checkpoint, buffer)
+        try:
+            self.writer.flush()
+            write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
+            write_atomically(
+                self.folder / "result.json", json.dumps(self.result, indent=2).encode()
+            )
+        except OSError as error:
+            raise RunError(
+                f"cannot write to {self.folder}: {error}. Fix that and --resume."
+            ) from None
+        self.saved_at = time.monotonic()
+
+
+def plain_settings(args: Args) -> dict[str, Any]:
+    """The settings as plain Python values, the only kind that a checkpoint can be read back with."""
+    try:
+        return json.loads(
+            json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
+        )
+    except AttributeError:
+        raise RunError("env_kwargs must hold only numbers, strings, lists and dicts.") from None
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for name in "torch", "numpy", "gymnasium", "mujoco", "ale-py", "minigrid":
+        with suppress(ImportError):
+            versions[name] = version(name)
+    return versions
+
+
+def format_score(score: float | None) -> str:
+    return "unknown (no episode has ended)" if score is None else f"{score:.2f}"
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whenever the process dies, the file is either all old or all new."""
+    draft = path.with_suffix(".tmp")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
+    """A run's settings, with any changes made, and its checkpoint."""
+    path = Path(run_dir, "checkpoint.pt")
+    if not path.is_file():
+        raise RunError(f"there is no {path}. Give the folder of a run.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums.
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        script, saved_format = checkpoint["script"], int(checkpoint["format"])
+    except Exception as error:
+        raise RunError(f"{path} is damaged or not one of ours. Use a copy, or retrain.") from error
+    if script != SCRIPT:
+        raise RunError(f"{path} was written by {script}.py. Open it with that script.")
+    if saved_format > FORMAT:
+        raise RunError(
+            f"{path} has format {saved_format}, newer than {FORMAT}. Update {SCRIPT}.py."
+        )
+    return Args(**checkpoint["settings"] | changes | {"run_dir": run_dir}), checkpoint
+
+
+def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise RunError("the saved networks do not fit. Keep the run's spaces and sizes.") from error
+
+
+def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
+    """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
+    args, checkpoint = read_checkpoint(run_dir, **changes)
+    free = "total_timesteps", "device", "threads", "compile", "async_envs"
+    for name, value in plain_settings(args).items():
+        if name not in free and value != checkpoint["settings"].get(name, value):
+            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Start a new one.")
+    return train(args, checkpoint)
+
+
+def load(run_dir: str | Path, **changes: Any) -> Agent:
+    """The agent of a run, on the CPU, ready for agent.act(observation)."""
+    args, checkpoint = read_checkpoint(run_dir, **changes)
+    check_settings(args)
+    with make_env(args) as env:
+        agent = Agent(env, args)
+    restore(agent, checkpoint["state"]["agent"])
+    return agent
+
+
+def evaluate(
+    run_dir: str | Path,
+    episodes: int = 10,
+    video: str | Path | None = None,
+    sample: bool = False,
+    **changes: Any,
+) -> list[float]:
+    """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
+    if episodes < 1:
+        raise RunError(f"--episodes must be 1 or more, not {episodes}.")
+    if video and not (Path(video).suffix.lower() == ".gif" and Path(video).parent.is_dir()):
+        raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
+    args, _ = read_checkpoint(run_dir, **changes)
+    agent = load(run_dir, **changes)
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(args.seed)
+    returns = []
+    with closing(make_evaluation_env(args, render=bool(video))) as env:
+        for episode in range(episodes):
+            obs, info = env.reset(seed=args.seed if episode == 0 else None)
+            film = Film(env, video) if video and episode == 0 else None
+            score, terminated, truncated = 0.0, False, False
+            while not (terminated or truncated):
+                obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
+                check_finite("reward", np.asarray(reward))
+                score += np.asarray(reward).item()
+                if film:
+                    film.shoot()
+            returns.append(score)
+            if film:
+                film.save()
+    return returns
+
+
+def make_evaluation_env(args: Args, render: bool) -> gym.Env:
+    env = make_env(args, render_mode="rgb_array") if render else make_env(args)
+    if env.spec and env.spec.max_episode_steps is None:
+        # With no time limit, an agent that goes round in circles would never be done.
+        env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
+    return env
+
+
+class Film:
+    """A GIF of up to 2000 frames, at the environment's own pace."""
+
+    def __init__(self, env: gym.Env, path: str | Path) -> None:
+        self.env, self.path, self.steps = env, path, 0
+        fps = env.metadata.get("render_fps") or 30
+        self.stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
+        self.milliseconds = round(1000 * self.stride / fps, -1)
+        self.frames: list[Image.Image] = []
+        self.shoot()
+
+    def shoot(self) -> None:
+        if self.steps % self.stride == 0 and len(self.frames) < 2000:
+            try:
+                self.frames.append(Image.fromarray(np.asarray(self.env.render())).quantize())
+            except Exception as error:
+                raise RunError(
+                    f"cannot render rgb_array frames for --video: {error!r}\n"
+                    "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+                ) from error
+        self.steps += 1
+
+    def save(self) -> None:
+        first, *rest = self.frames
+        first.save(self.path, save_all=True, append_images=rest, duration=self.milliseconds, loop=0)
+
+
+def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
+    """Read `key=value` or `key value` pairs. A value is JSON, a Python literal, or else text."""
+    kwargs, rest = {}, iter(words)
+    for word in rest:
+        key, equals, text = word.partition("=")
+        text = text if equals else next(rest, "")
+        if not key.isidentifier() or not (equals or text):
+            raise RunError(f"--env-kwargs takes key=value pairs, not {word}. Put lists in quotes.")
+        kwargs[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
+        for parse in float, ast.literal_eval, json.loads:  # The last one that can read it wins.
+            with suppress(ValueError, SyntaxError):
+                kwargs[key] = parse(text)
+        if kwargs[key] == text and text.startswith(("[", "(", "{")):
+            raise RunError(f"--env-kwargs cannot read {text}. Type it like \"{key}=[1, 'a']\".")
+    return kwargs
+
+
+@dataclass(frozen=True)
+class Command:
+    """Train an agent, go on with a run, or watch a trained agent play."""
+
+    args: Annotated[Args, tyro.conf.arg(name="")]
+    env_kwargs: list[str] = field(default_factory=list)  # For the environment: key=value key=value
+    resume: Path | None = None  # Go on with the run in this folder, with its settings.
+    evaluate: Path | None = None  # Play the agent in this folder, with its settings.
+    episodes: int = 10  # With --evaluate: how many episodes to play.
+    video: Path | None = None  # With --evaluate: a GIF file for the first episode.
+    sample: bool = False  # With --evaluate: draw actions as in training, not the likeliest.
+
+
+def run_command() -> None:
+    command = tyro.cli(Command)
+    if command.resume and command.evaluate:
+        raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
+    if command.video and not command.evaluate:
+        raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
+    if folder := command.resume or command.evaluate:
+        if command.args.run_dir and Path(command.args.run_dir) != folder:
+            raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
+        # Read the flags again, now with the run's settings as their defaults.
+        command = tyro.cli(Command, default=Command(read_checkpoint(folder)[0]))
+    env_kwargs = command.args.env_kwargs | parse_env_kwargs(command.env_kwargs)
+    args = replace(command.args, env_kwargs=env_kwargs)
+    changes = {name: value for name, value in asdict(args).items() if name != "run_dir"}
+
+    if command.evaluate:
+        returns = evaluate(
+            command.evaluate, command.episodes, command.video, command.sample, **changes
+        )
+        print(
+            f"Return over {len(returns)} episodes: {np.mean(returns):.2f} +- {np.std(returns):.2f}"
+        )
+        return
+    _, result = resume(command.resume, **changes) if command.resume else train(args)
+    print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
+    print(f"Mean return of the last 100 episodes: {format_score(result['reward_100'])}")
+    launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    print(
+        "Watch it:",
+        shlex.join([*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]),
+    )
+
+
+def main() -> None:
+    sys.path.append(os.getcwd())  # So that an installed command finds my_module:MyEnv-v0 too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cluster's stop is a Ctrl-C.
+    try:
+        run_command()
+    except RunError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()
