@@ -24,6 +24,8 @@ Exploration", https://arxiv.org/abs/2006.07781
     python dice_ppo.py --evaluate runs/team --video best.gif
     python dice_ppo.py --env-id CartPole-v1 --total-timesteps 2e5
 
+Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+
 Shapes: K agents, T rollout steps, N environments in all (agent k has the k-th N / K of them),
 B samples, D observation features, A action dimensions or choices, P weights of one network.
 """
@@ -47,6 +49,7 @@ from contextlib import ExitStack, closing, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -65,13 +68,13 @@ SCRIPT = "dice_ppo"  # Checkpoints carry this name and the version of their form
 FORMAT = 1
 
 # Kinds of setting, each with the rule that check_settings holds it to.
-Count = Annotated[int, "a whole number from 1 up", lambda x: x >= 1 and isinstance(x, int)]
-Whole = Annotated[int, "a whole number from 0 up", lambda x: x >= 0 and isinstance(x, int)]
+Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
+Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
 Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
 Weight = Annotated[float, "finite and 0 or more", lambda x: 0 <= x < math.inf]
-LogStd = Annotated[float, "from -20 to 20", lambda x: -20 <= x <= 20]
+LogStd = Annotated[float | None, "from -20 to 20", lambda x: x is None or -20 <= x <= 20]
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,8 @@ class Args:
 
     hidden_size: Count = 64  # Width of the two hidden layers, in each actor and critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
-    init_log_std: LogStd = -0.5  # Log of the first action noise, where the bounds are -1 and 1.
+    # Log of the first action noise, where the bounds are -1 and 1. Default: noise of length 1.
+    init_log_std: LogStd = None
 
     agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
@@ -169,10 +173,11 @@ def fuse_gradients(task: Tensor, diversity: Tensor) -> Tensor:
     d = unit(unit(g_task) + unit(g_div)),  p = g_task . d,  q = min(g_div . d, p)
     g = d * (p + q) / 2
     """
-    bisector = unit(unit(task) + unit(diversity))
-    # The bounds at 0 catch rounding, which alone sets the bisector of two opposite gradients.
-    p = (task * bisector).sum(-1, keepdim=True).clamp(min=0)
-    q = (diversity * bisector).sum(-1, keepdim=True).clamp(min=0).minimum(p)
+    middle = unit(task) + unit(diversity)
+    # Opposite gradients have no bisector: all that is left of their sum is rounding error.
+    bisector = unit(middle) * (middle.norm(dim=-1, keepdim=True) > 1e-3)
+    p = (task * bisector).sum(-1, keepdim=True)
+    q = (diversity * bisector).sum(-1, keepdim=True).minimum(p)
     # With no diversity gradient there is nothing to fuse, and the formula would halve the task's.
     return torch.where(diversity.abs().sum(-1, keepdim=True) > 0, bisector * (p + q) / 2, task)
 
@@ -212,7 +217,7 @@ def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
-def clipped_objective(ratio: Tensor, adv: Tensor, eps: float | Tensor) -> Tensor:
+def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
     """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
 
     The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
@@ -239,7 +244,7 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
     return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
 
 
-def ratio_statistics(log_ratio: Tensor, eps: float | Tensor) -> dict[str, Tensor]:
+def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
     """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
     excess = log_ratio.clamp(max=20).expm1()  # r - 1
     return {
@@ -339,6 +344,11 @@ class TeamMLP(nn.Module):
         return torch.baddbmm(b3, x, w3)
 
 
+def first_log_std(dimensions: int, args: Args) -> float:
+    """By default std = 1 / sqrt(A), so that a body with many joints is shaken no harder in all."""
+    return -0.5 * math.log(dimensions) if args.init_log_std is None else float(args.init_log_std)
+
+
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
@@ -351,10 +361,10 @@ class Normaliser(nn.Module):
 
     def observe(self, x: Tensor) -> None:
         """Merge the samples x (B, size) into the statistics."""
-        self.count += len(x)
+        self.count.add_(len(x))
         share, gap = len(x) / self.count, x.mean(0) - self.mean
         self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
-        self.mean += share * gap
+        self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
@@ -383,7 +393,7 @@ class RewardScaler(nn.Module):
 
 
 class Team(nn.Module):
-    """K agents, each with an actor, a slow copy of it and a critic. Only the normaliser is shared."""
+    """K agents, each with an actor, a slow copy of it and a critic. They share the normaliser."""
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
@@ -398,7 +408,9 @@ class Team(nn.Module):
         self.actor = TeamMLP(inputs, outputs, args, last_gain=0.01)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
         spreads = 0 if self.discrete else outputs
-        self.log_std = nn.Parameter(torch.full((self.size, 1, spreads), float(args.init_log_std)))
+        self.log_std = nn.Parameter(
+            torch.full((self.size, 1, spreads), first_log_std(outputs, args))
+        )
         self.critic = TeamMLP(inputs, 1, args, last_gain=1.0)
         self.diversity_critic = TeamMLP(inputs, 1, args, last_gain=0.01)  # For the ablation only.
         self.kl_coef = nn.Buffer(torch.full((self.size, 1), float(args.kl_coef)))
@@ -445,7 +457,7 @@ class TeamAdam(nn.Module):
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
 
     def gradient(self, losses: Tensor) -> Tensor:
-        """From each agent's loss (K,) to its gradient (K, P). No weight is in two agents' losses."""
+        """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
         grads = torch.autograd.grad(losses.sum(), self.weights, retain_graph=True)
         return torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
@@ -481,7 +493,7 @@ class Features:
         except (ValueError, NotImplementedError):
             raise RunError(
                 f"observations in {space} have no fixed size. Wrap the environment so that it "
-                "gives Box, Discrete, MultiDiscrete or MultiBinary ones, or a Dict or Tuple of them."
+                "gives a Box or a Discrete, or a Dict or Tuple of them."
             ) from None
 
     def __call__(self, obs: Any) -> np.ndarray:
@@ -490,7 +502,7 @@ class Features:
 
 
 class GridFeatures(Features):
-    """MiniGrid's view, with each cell's object, colour and state one-hot. The mission is dropped."""
+    """MiniGrid's view, with each cell's object, colour and state one-hot, and no mission text."""
 
     def __init__(self, space: gym.spaces.Dict) -> None:
         self.one_hots = [np.eye(kinds, dtype=np.float32) for kinds in (11, 6, 3)]
@@ -510,7 +522,7 @@ def features_of(space: gym.Space) -> Features:
 
 
 class BoxActions:
-    """Turns the policy's actions, in which -1 and 1 stand for the bounds, into the environment's."""
+    """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
 
     def __init__(self, space: gym.Space) -> None:
         if not isinstance(space, gym.spaces.Box):
@@ -569,12 +581,17 @@ class FlatEnv(gym.Wrapper):
 
 def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.VectorEnv:
     """N wrapped environments that step together, and restart by themselves."""
+    trainer = os.getpid()
+
+    def make() -> gym.Env:
+        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return wrap(make_env(args))
+
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env(
-        [lambda: wrap(make_env(args))] * args.num_envs,
-        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
-    )
+    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -784,7 +801,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             raise RunError(
                 f"--num-minibatches is more than an agent's {samples} samples. Lower it."
             )
-        envs = run.enter_context(closing(make_envs(args, lambda env: FlatEnv(env, team.features))))
+        envs = make_envs(args, lambda env: FlatEnv(env, team.features))
         critics = (
             [team.critic, team.diversity_critic] if args.diversity_value_network else [team.critic]
         )
@@ -798,6 +815,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
         fast_update = compiled(update, run.device) if args.compile else update
         scores = TeamScoreboard(team, args.num_envs)
         run.start(
+            envs,
             scores,
             agent=team,
             actor_adam=actor_adam,
@@ -922,12 +940,14 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     # These families exist only once their package is imported, which a prefix asks gym.make to do.
     packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
     prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
-    with suppress(ImportError):
-        import mujoco
-
-        # Left alone, MuJoCo warns of its own HalfCheetah model, into a file in the working folder.
-        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or gym.logger.warn(text))
     try:
+        if args.env_id.startswith("HalfCheetah"):
+            import mujoco
+
+            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
+            mujoco.set_mju_user_warning(
+                lambda text: None if "settotalmass" in text else print(text)
+            )
         return gym.make(prefix + args.env_id, **args.env_kwargs | options)
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
@@ -969,8 +989,8 @@ class Scoreboard(nn.Module):
         self.lengths += 1
         for i in ended.nonzero()[0]:
             self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total += self.returns[i]
-            self.episodes += 1
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -1043,14 +1063,17 @@ class Run(ExitStack):
         self.rng = np.random.default_rng([args.seed, self.steps])
         torch.manual_seed(int(self.rng.integers(2**31)))
 
-    def start(self, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
         self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
         self.folder = self.claim_folder()
         print(f"Saving to {self.folder}", flush=True)
+        if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
+            time.sleep(1 - time.time() % 1)
         # Events logged after the checkpoint that we resume from are hidden.
         self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
         self.bar = self.enter_context(
@@ -1061,6 +1084,10 @@ class Run(ExitStack):
         self.remember()
         self.save()
         self.callback(self.save)
+
+    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+        with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
+            envs.close(timeout=1)
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
@@ -1148,7 +1175,7 @@ class Run(ExitStack):
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as plain Python values, the only kind that a checkpoint can be read back with."""
+    """The settings as plain Python values, the only kind that a checkpoint may hold."""
     try:
         return json.loads(
             json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
@@ -1173,11 +1200,14 @@ def format_score(score: float | None) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process dies, the file is either all old or all new."""
     draft = path.with_suffix(".tmp")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
@@ -1299,20 +1329,33 @@ class Film:
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs. A value is JSON, a Python literal, or else text."""
+    """Read `key=value` or `key value` pairs."""
     kwargs, rest = {}, iter(words)
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")
         if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}. Put lists in quotes.")
-        kwargs[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
-        for parse in float, ast.literal_eval, json.loads:  # The last one that can read it wins.
-            with suppress(ValueError, SyntaxError):
-                kwargs[key] = parse(text)
-        if kwargs[key] == text and text.startswith(("[", "(", "{")):
-            raise RunError(f"--env-kwargs cannot read {text}. Type it like \"{key}=[1, 'a']\".")
+            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+        try:
+            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+        except (SyntaxError, ValueError):
+            if text.startswith(("[", "(", "{")):
+                raise RunError(
+                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                ) from None
+            kwargs[key] = text
     return kwargs
+
+
+def literal(tree: ast.expr) -> Any:
+    """A Python literal, in which bare words are text, except for true, false and the like."""
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
+
+    class Words(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(words.get(node.id.lower(), node.id))
+
+    return ast.literal_eval(Words().visit(tree))
 
 
 @dataclass(frozen=True)

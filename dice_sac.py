@@ -25,6 +25,8 @@ Exploration", https://arxiv.org/abs/2006.07781. SAC: Haarnoja et al., arXiv 1812
     python dice_sac.py --evaluate runs/team --video best.gif
     python dice_sac.py --num-agents 1 --num-envs 1 --no-diversity    # plain SAC
 
+Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+
 Shapes: K agents, N environments in all (agent k has the k-th N / K of them), B samples,
 D observation features, A action dimensions, P weights of one network.
 """
@@ -48,6 +50,7 @@ from contextlib import ExitStack, closing, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -67,8 +70,8 @@ FORMAT = 1
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 # Kinds of setting, each with the rule that check_settings holds it to.
-Count = Annotated[int, "a whole number from 1 up", lambda x: x >= 1 and isinstance(x, int)]
-Whole = Annotated[int, "a whole number from 0 up", lambda x: x >= 0 and isinstance(x, int)]
+Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
+Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
 Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
@@ -88,7 +91,7 @@ class Args:
     learning_starts: Whole = 10_000  # Steps with random actions, before any learning.
     buffer_size: Steps = 1_000_000  # Steps that the whole team remembers. The oldest go first.
     batch_size: Count = 256  # Samples that each agent learns from in one update.
-    # Updates of every agent for each step of the team. Default: 1 / K, one for each step of its own.
+    # Updates of each agent for a step of the team. Default: 1 / K, one for each step of its own.
     updates_per_step: float | None = None
     learning_rate: Positive = 3e-4  # Adam's step size.
     gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
@@ -168,10 +171,11 @@ def fuse_gradients(task: Tensor, diversity: Tensor) -> Tensor:
     d = unit(unit(g_task) + unit(g_div)),  p = g_task . d,  q = min(g_div . d, p)
     g = d * (p + q) / 2
     """
-    bisector = unit(unit(task) + unit(diversity))
-    # The bounds at 0 catch rounding, which alone sets the bisector of two opposite gradients.
-    p = (task * bisector).sum(-1, keepdim=True).clamp(min=0)
-    q = (diversity * bisector).sum(-1, keepdim=True).clamp(min=0).minimum(p)
+    middle = unit(task) + unit(diversity)
+    # Opposite gradients have no bisector: all that is left of their sum is rounding error.
+    bisector = unit(middle) * (middle.norm(dim=-1, keepdim=True) > 1e-3)
+    p = (task * bisector).sum(-1, keepdim=True)
+    q = (diversity * bisector).sum(-1, keepdim=True).minimum(p)
     # With no diversity gradient there is nothing to fuse, and the formula would halve the task's.
     return torch.where(diversity.abs().sum(-1, keepdim=True) > 0, bisector * (p + q) / 2, task)
 
@@ -272,7 +276,7 @@ class Team(nn.Module):
         return mean, log_std.clamp(-20, 2)
 
     def target_actions(self, obs: Tensor) -> Tensor:
-        """Every slow copy's squashed mean at all rows of observations: (R, B, D) -> (K, R, B, A)."""
+        """Every slow copy's squashed mean at R rows of observations: (R, B, D) -> (K, R, B, A)."""
         all_rows = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, R * B, D)
         mean, _ = self.target_actor(all_rows).chunk(2, dim=-1)
         return mean.tanh().unflatten(1, obs.shape[:2])
@@ -316,7 +320,7 @@ class TeamAdam(nn.Module):
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
 
     def gradient(self, losses: Tensor) -> Tensor:
-        """From each agent's loss (K,) to its gradient (K, P). No weight is in two agents' losses."""
+        """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
         grads = torch.autograd.grad(losses.sum(), self.weights, retain_graph=True)
         return torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
@@ -352,7 +356,7 @@ class Features:
         except (ValueError, NotImplementedError):
             raise RunError(
                 f"observations in {space} have no fixed size. Wrap the environment so that it "
-                "gives Box, Discrete, MultiDiscrete or MultiBinary ones, or a Dict or Tuple of them."
+                "gives a Box or a Discrete, or a Dict or Tuple of them."
             ) from None
 
     def __call__(self, obs: Any) -> np.ndarray:
@@ -361,7 +365,7 @@ class Features:
 
 
 class BoxActions:
-    """Turns the policy's actions, in which -1 and 1 stand for the bounds, into the environment's."""
+    """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
 
     def __init__(self, space: gym.Space) -> None:
         if not isinstance(space, gym.spaces.Box):
@@ -399,12 +403,17 @@ class FlatEnv(gym.Wrapper):
 
 def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.VectorEnv:
     """N wrapped environments that step together, and restart by themselves."""
+    trainer = os.getpid()
+
+    def make() -> gym.Env:
+        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return wrap(make_env(args))
+
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env(
-        [lambda: wrap(make_env(args))] * args.num_envs,
-        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
-    )
+    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -448,7 +457,7 @@ class Replay:
         self.added = 0  # To each buffer, ever.
 
     def add(self, *columns: np.ndarray) -> None:
-        """Store a step of the N environments, as the fields of Batch, each in its agent's buffer."""
+        """Store a step of the N environments, as the fields of Batch, each in its own buffer."""
         rows = torch.as_tensor(
             np.column_stack(columns), dtype=torch.float32, device=self.data.device
         )
@@ -537,18 +546,19 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
         with make_env(args) as env:
             team = Team(env, args).to(run.device)
         replay = Replay(team, args)
-        envs = run.enter_context(closing(make_envs(args, lambda env: FlatEnv(env, team.features))))
+        envs = make_envs(args, lambda env: FlatEnv(env, team.features))
         actor_adam = TeamAdam(team.actor.parameters(), args.learning_rate).to(run.device)
         critic_adam = TeamAdam([*team.critics.parameters(), team.log_alpha], args.learning_rate).to(
             run.device
         )
         fast_update = compiled(update, run.device) if args.compile else update
         scores = TeamScoreboard(team, args.num_envs)
-        run.start(scores, agent=team, actor_adam=actor_adam, critic_adam=critic_adam)
+        run.start(envs, scores, agent=team, actor_adam=actor_adam, critic_adam=critic_adam)
 
         obs, _ = envs.reset(seed=run.env_seeds)
         check_finite("observation", obs)
-        rewards, ends, losses, updates = [], [], {}, 0
+        losses: dict[str, Tensor] = {}
+        rewards, ends, updates = [], [], 0
         for step in range(run.steps // args.num_envs + 1, args.num_steps + 1):
             # 1. Collect one step in each environment.
             if step * args.num_envs <= args.learning_starts:
@@ -665,12 +675,14 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     # These families exist only once their package is imported, which a prefix asks gym.make to do.
     packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
     prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
-    with suppress(ImportError):
-        import mujoco
-
-        # Left alone, MuJoCo warns of its own HalfCheetah model, into a file in the working folder.
-        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or gym.logger.warn(text))
     try:
+        if args.env_id.startswith("HalfCheetah"):
+            import mujoco
+
+            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
+            mujoco.set_mju_user_warning(
+                lambda text: None if "settotalmass" in text else print(text)
+            )
         return gym.make(prefix + args.env_id, **args.env_kwargs | options)
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
@@ -712,8 +724,8 @@ class Scoreboard(nn.Module):
         self.lengths += 1
         for i in ended.nonzero()[0]:
             self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total += self.returns[i]
-            self.episodes += 1
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -786,14 +798,17 @@ class Run(ExitStack):
         self.rng = np.random.default_rng([args.seed, self.steps])
         torch.manual_seed(int(self.rng.integers(2**31)))
 
-    def start(self, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
         self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
         self.folder = self.claim_folder()
         print(f"Saving to {self.folder}", flush=True)
+        if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
+            time.sleep(1 - time.time() % 1)
         # Events logged after the checkpoint that we resume from are hidden.
         self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
         self.bar = self.enter_context(
@@ -804,6 +819,10 @@ class Run(ExitStack):
         self.remember()
         self.save()
         self.callback(self.save)
+
+    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+        with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
+            envs.close(timeout=1)
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
@@ -891,7 +910,7 @@ class Run(ExitStack):
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as plain Python values, the only kind that a checkpoint can be read back with."""
+    """The settings as plain Python values, the only kind that a checkpoint may hold."""
     try:
         return json.loads(
             json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
@@ -916,11 +935,14 @@ def format_score(score: float | None) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process dies, the file is either all old or all new."""
     draft = path.with_suffix(".tmp")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
@@ -1042,20 +1064,33 @@ class Film:
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs. A value is JSON, a Python literal, or else text."""
+    """Read `key=value` or `key value` pairs."""
     kwargs, rest = {}, iter(words)
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")
         if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}. Put lists in quotes.")
-        kwargs[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
-        for parse in float, ast.literal_eval, json.loads:  # The last one that can read it wins.
-            with suppress(ValueError, SyntaxError):
-                kwargs[key] = parse(text)
-        if kwargs[key] == text and text.startswith(("[", "(", "{")):
-            raise RunError(f"--env-kwargs cannot read {text}. Type it like \"{key}=[1, 'a']\".")
+            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+        try:
+            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+        except (SyntaxError, ValueError):
+            if text.startswith(("[", "(", "{")):
+                raise RunError(
+                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                ) from None
+            kwargs[key] = text
     return kwargs
+
+
+def literal(tree: ast.expr) -> Any:
+    """A Python literal, in which bare words are text, except for true, false and the like."""
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
+
+    class Words(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(words.get(node.id.lower(), node.id))
+
+    return ast.literal_eval(Words().visit(tree))
 
 
 @dataclass(frozen=True)

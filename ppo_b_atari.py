@@ -21,6 +21,8 @@ https://arxiv.org/abs/1812.06502. The defaults are the paper's.
     python ppo_b_atari.py --evaluate runs/pong --video pong.gif
     python ppo_b_atari.py --env-id ALE/Breakout-v5 --objective clip
 
+Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+
 Shapes: T rollout steps, N games, B samples, M actions to choose from, C stacked frames of H x W.
 """
 
@@ -42,6 +44,7 @@ from contextlib import ExitStack, closing, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin, get_type_hints
 
@@ -59,11 +62,12 @@ from tqdm import tqdm
 
 SCRIPT = "ppo_b_atari"  # Checkpoints carry this name and the version of their format.
 FORMAT = 1
+CORES = torch.get_num_threads()
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 # Kinds of setting, each with the rule that check_settings holds it to.
-Count = Annotated[int, "a whole number from 1 up", lambda x: x >= 1 and isinstance(x, int)]
-Whole = Annotated[int, "a whole number from 0 up", lambda x: x >= 0 and isinstance(x, int)]
+Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
+Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
 Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
@@ -105,7 +109,7 @@ class Args:
 
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... auto is the GPU if there is one.
-    threads: Count = torch.get_num_threads()  # For torch and the emulators. Default: every core.
+    threads: Count = CORES  # For torch and the emulators. Default: every core.
     compile: bool = True  # Compile the update: a wait at the first launch, then faster.
     # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -156,7 +160,7 @@ def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
-def clipped_objective(ratio: Tensor, adv: Tensor, eps: float | Tensor) -> Tensor:
+def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
     """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
 
     The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
@@ -207,7 +211,7 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
     return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
 
 
-def ratio_statistics(log_ratio: Tensor, eps: float | Tensor) -> dict[str, Tensor]:
+def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
     """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
     excess = log_ratio.clamp(max=20).expm1()  # r - 1
     return {
@@ -393,7 +397,7 @@ class Rollout(NamedTuple):
 def collect(
     agent: Agent, envs: gym.vector.VectorEnv, obs: np.ndarray, lives: np.ndarray, num_steps: int
 ) -> tuple[Rollout, np.ndarray, np.ndarray]:
-    """Play on from `obs`. Returns the rollout, and the frames and lives that the next starts from."""
+    """Play on from `obs`. Returns the rollout, and the frames and lives to go on from."""
     seen = agent.see(obs)
     frames, steps = seen.new_empty(num_steps, *seen.shape), []
     policy, value = agent(seen)
@@ -455,8 +459,9 @@ def compute_loss(
     else:
         distance = root_distance(log_prob, batch.old_log_prob)
     entropy = policy.entropy().mean()
+    eps = cast(float, alpha * args.clip_coef)  # Really a tensor, to change without a recompile.
     if args.objective == "clip":
-        objective = clipped_objective(ratio, batch.adv, alpha * args.clip_coef)
+        objective = clipped_objective(ratio, batch.adv, eps)
         bonus = args.ent_coef * entropy
     else:
         objective = barrier_objective(
@@ -473,7 +478,7 @@ def compute_loss(
         "value_loss": value_loss,
         "entropy": entropy,
         "kl": old.kl(policy).mean(),
-        **ratio_statistics(log_prob - batch.old_log_prob, alpha * args.clip_coef),
+        **ratio_statistics(log_prob - batch.old_log_prob, eps),
         **slack_statistics(args.barrier_delta - distance),
     }
 
@@ -496,11 +501,11 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
         with make_env(args) as env:
             agent = Agent(env, args).to(run.device)
         check_rollout(args, floats=math.prod(agent.frame_shape) * (0.5 + 4 / args.num_minibatches))
-        envs = run.enter_context(closing(make_games(args, args.num_envs)))
+        envs = make_games(args, args.num_envs)
         adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
         alpha = torch.ones((), device=run.device)
         fast_update = compiled(update, run.device) if args.compile else update
-        run.start(Scoreboard(args.num_envs), agent=agent, adam=adam)
+        run.start(envs, Scoreboard(args.num_envs), agent=agent, adam=adam)
 
         obs, info = envs.reset(seed=np.array(run.env_seeds))
         lives = info["lives"]
@@ -652,8 +657,8 @@ class Scoreboard(nn.Module):
         self.lengths += 1
         for i in ended.nonzero()[0]:
             self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total += self.returns[i]
-            self.episodes += 1
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -695,14 +700,17 @@ class Run(ExitStack):
         self.rng = np.random.default_rng([args.seed, self.steps])
         torch.manual_seed(int(self.rng.integers(2**31)))
 
-    def start(self, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
         self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
         self.folder = self.claim_folder()
         print(f"Saving to {self.folder}", flush=True)
+        if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
+            time.sleep(1 - time.time() % 1)
         # Events logged after the checkpoint that we resume from are hidden.
         self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
         self.bar = self.enter_context(
@@ -713,6 +721,10 @@ class Run(ExitStack):
         self.remember()
         self.save()
         self.callback(self.save)
+
+    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+        with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
+            envs.close(timeout=1)
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
@@ -800,7 +812,7 @@ class Run(ExitStack):
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as plain Python values, the only kind that a checkpoint can be read back with."""
+    """The settings as plain Python values, the only kind that a checkpoint may hold."""
     try:
         return json.loads(
             json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
@@ -825,11 +837,14 @@ def format_score(score: float | None) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process dies, the file is either all old or all new."""
     draft = path.with_suffix(".tmp")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
@@ -951,20 +966,33 @@ class Film:
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs. A value is JSON, a Python literal, or else text."""
+    """Read `key=value` or `key value` pairs."""
     kwargs, rest = {}, iter(words)
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")
         if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}. Put lists in quotes.")
-        kwargs[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
-        for parse in float, ast.literal_eval, json.loads:  # The last one that can read it wins.
-            with suppress(ValueError, SyntaxError):
-                kwargs[key] = parse(text)
-        if kwargs[key] == text and text.startswith(("[", "(", "{")):
-            raise RunError(f"--env-kwargs cannot read {text}. Type it like \"{key}=[1, 'a']\".")
+            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+        try:
+            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+        except (SyntaxError, ValueError):
+            if text.startswith(("[", "(", "{")):
+                raise RunError(
+                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                ) from None
+            kwargs[key] = text
     return kwargs
+
+
+def literal(tree: ast.expr) -> Any:
+    """A Python literal, in which bare words are text, except for true, false and the like."""
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
+
+    class Words(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(words.get(node.id.lower(), node.id))
+
+    return ast.literal_eval(Words().visit(tree))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ Schulman et al., "Proximal Policy Optimization Algorithms", https://arxiv.org/ab
     python ppo_continuous.py --evaluate runs/cheetah --video cheetah.gif
     python ppo_continuous.py --env-id Hopper-v5 --total-timesteps 3e5
 
+Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+
 Shapes: T rollout steps, N environments, B samples, D observation features, A action dimensions.
 """
 
@@ -41,6 +43,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -59,13 +62,13 @@ SCRIPT = "ppo_continuous"  # Checkpoints carry this name and the version of thei
 FORMAT = 1
 
 # Kinds of setting, each with the rule that check_settings holds it to.
-Count = Annotated[int, "a whole number from 1 up", lambda x: x >= 1 and isinstance(x, int)]
-Whole = Annotated[int, "a whole number from 0 up", lambda x: x >= 0 and isinstance(x, int)]
+Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
+Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
 Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
 Weight = Annotated[float, "finite and 0 or more", lambda x: 0 <= x < math.inf]
-LogStd = Annotated[float, "from -20 to 20", lambda x: -20 <= x <= 20]
+LogStd = Annotated[float | None, "from -20 to 20", lambda x: x is None or -20 <= x <= 20]
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,12 @@ class Args:
     num_steps: Count = 128  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: Count = 8  # Gradient steps in each pass.
-    learning_rate: Positive = 3e-4  # Adam's step size.
+    learning_rate: Positive = 4e-4  # Adam's step size.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
 
-    gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.92  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
@@ -102,7 +105,8 @@ class Args:
 
     hidden_size: Count = 64  # Width of the two hidden layers, in the actor and in the critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
-    init_log_std: LogStd = -0.5  # Log of the first action noise, where the bounds are -1 and 1.
+    # Log of the first action noise, where the bounds are -1 and 1. Default: noise of length 1.
+    init_log_std: LogStd = None
 
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... For networks this small, auto is the CPU.
@@ -156,7 +160,7 @@ def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
-def clipped_objective(ratio: Tensor, adv: Tensor, eps: float | Tensor) -> Tensor:
+def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
     """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
 
     The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
@@ -188,7 +192,7 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
     return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
 
 
-def ratio_statistics(log_ratio: Tensor, eps: float | Tensor) -> dict[str, Tensor]:
+def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
     """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
     excess = log_ratio.clamp(max=20).expm1()  # r - 1
     return {
@@ -253,6 +257,11 @@ def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequentia
     return nn.Sequential(first, activation(), second, activation(), last)
 
 
+def first_log_std(dimensions: int, args: Args) -> float:
+    """By default std = 1 / sqrt(A), so that a body with many joints is shaken no harder in all."""
+    return -0.5 * math.log(dimensions) if args.init_log_std is None else float(args.init_log_std)
+
+
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
@@ -265,10 +274,10 @@ class Normaliser(nn.Module):
 
     def observe(self, x: Tensor) -> None:
         """Merge the samples x (B, size) into the statistics."""
-        self.count += len(x)
+        self.count.add_(len(x))
         share, gap = len(x) / self.count, x.mean(0) - self.mean
         self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
-        self.mean += share * gap
+        self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
@@ -306,7 +315,9 @@ class Agent(nn.Module):
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
         # A tiny last layer starts every action near the middle of its range.
         self.actor = mlp(self.features.size, self.to_env.size, args, last_gain=0.01)
-        self.log_std = nn.Parameter(torch.full((self.to_env.size,), float(args.init_log_std)))
+        self.log_std = nn.Parameter(
+            torch.full((self.to_env.size,), first_log_std(self.to_env.size, args))
+        )
         self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
         self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
 
@@ -371,7 +382,7 @@ class Features:
         except (ValueError, NotImplementedError):
             raise RunError(
                 f"observations in {space} have no fixed size. Wrap the environment so that it "
-                "gives Box, Discrete, MultiDiscrete or MultiBinary ones, or a Dict or Tuple of them."
+                "gives a Box or a Discrete, or a Dict or Tuple of them."
             ) from None
 
     def __call__(self, obs: Any) -> np.ndarray:
@@ -380,7 +391,7 @@ class Features:
 
 
 class BoxActions:
-    """Turns the policy's actions, in which -1 and 1 stand for the bounds, into the environment's."""
+    """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
 
     def __init__(self, space: gym.Space) -> None:
         if not isinstance(space, gym.spaces.Box):
@@ -418,12 +429,17 @@ class FlatEnv(gym.Wrapper):
 
 def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.VectorEnv:
     """N wrapped environments that step together, and restart by themselves."""
+    trainer = os.getpid()
+
+    def make() -> gym.Env:
+        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return wrap(make_env(args))
+
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env(
-        [lambda: wrap(make_env(args))] * args.num_envs,
-        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
-    )
+    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -545,11 +561,13 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
         with make_env(args) as env:
             agent = Agent(env, args).to(run.device)
         check_rollout(args, floats=6 * agent.features.size + 4 * args.hidden_size + 100)
-        envs = run.enter_context(closing(make_envs(args, lambda env: FlatEnv(env, agent.features))))
+        envs = make_envs(args, lambda env: FlatEnv(env, agent.features))
         adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
         scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
         fast_update = compiled(update, run.device) if args.compile else update
-        run.start(Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards)
+        run.start(
+            envs, Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards
+        )
 
         obs, _ = envs.reset(seed=run.env_seeds)
         check_finite("observation", obs)
@@ -652,12 +670,14 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     # These families exist only once their package is imported, which a prefix asks gym.make to do.
     packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
     prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
-    with suppress(ImportError):
-        import mujoco
-
-        # Left alone, MuJoCo warns of its own HalfCheetah model, into a file in the working folder.
-        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or gym.logger.warn(text))
     try:
+        if args.env_id.startswith("HalfCheetah"):
+            import mujoco
+
+            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
+            mujoco.set_mju_user_warning(
+                lambda text: None if "settotalmass" in text else print(text)
+            )
         return gym.make(prefix + args.env_id, **args.env_kwargs | options)
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
@@ -699,8 +719,8 @@ class Scoreboard(nn.Module):
         self.lengths += 1
         for i in ended.nonzero()[0]:
             self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total += self.returns[i]
-            self.episodes += 1
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -742,14 +762,17 @@ class Run(ExitStack):
         self.rng = np.random.default_rng([args.seed, self.steps])
         torch.manual_seed(int(self.rng.integers(2**31)))
 
-    def start(self, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
         self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
         self.folder = self.claim_folder()
         print(f"Saving to {self.folder}", flush=True)
+        if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
+            time.sleep(1 - time.time() % 1)
         # Events logged after the checkpoint that we resume from are hidden.
         self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
         self.bar = self.enter_context(
@@ -760,6 +783,10 @@ class Run(ExitStack):
         self.remember()
         self.save()
         self.callback(self.save)
+
+    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+        with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
+            envs.close(timeout=1)
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
@@ -847,7 +874,7 @@ class Run(ExitStack):
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as plain Python values, the only kind that a checkpoint can be read back with."""
+    """The settings as plain Python values, the only kind that a checkpoint may hold."""
     try:
         return json.loads(
             json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
@@ -872,11 +899,14 @@ def format_score(score: float | None) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process dies, the file is either all old or all new."""
     draft = path.with_suffix(".tmp")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
@@ -998,20 +1028,33 @@ class Film:
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs. A value is JSON, a Python literal, or else text."""
+    """Read `key=value` or `key value` pairs."""
     kwargs, rest = {}, iter(words)
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")
         if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}. Put lists in quotes.")
-        kwargs[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
-        for parse in float, ast.literal_eval, json.loads:  # The last one that can read it wins.
-            with suppress(ValueError, SyntaxError):
-                kwargs[key] = parse(text)
-        if kwargs[key] == text and text.startswith(("[", "(", "{")):
-            raise RunError(f"--env-kwargs cannot read {text}. Type it like \"{key}=[1, 'a']\".")
+            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+        try:
+            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+        except (SyntaxError, ValueError):
+            if text.startswith(("[", "(", "{")):
+                raise RunError(
+                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                ) from None
+            kwargs[key] = text
     return kwargs
+
+
+def literal(tree: ast.expr) -> Any:
+    """A Python literal, in which bare words are text, except for true, false and the like."""
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
+
+    class Words(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(words.get(node.id.lower(), node.id))
+
+    return ast.literal_eval(Words().visit(tree))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ Schulman et al., "Proximal Policy Optimization Algorithms", https://arxiv.org/ab
     python ppo_discrete.py --evaluate runs/cartpole --video cartpole.gif
     python ppo_discrete.py --env-id Acrobot-v1
 
+Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+
 Shapes: T rollout steps, N environments, B samples, D observation features. An action has A parts
 (just one for a Discrete space), and each part is a choice among up to M.
 """
@@ -42,6 +44,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -60,8 +63,8 @@ SCRIPT = "ppo_discrete"  # Checkpoints carry this name and the version of their 
 FORMAT = 1
 
 # Kinds of setting, each with the rule that check_settings holds it to.
-Count = Annotated[int, "a whole number from 1 up", lambda x: x >= 1 and isinstance(x, int)]
-Whole = Annotated[int, "a whole number from 0 up", lambda x: x >= 0 and isinstance(x, int)]
+Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
+Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
 Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
@@ -155,7 +158,7 @@ def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
-def clipped_objective(ratio: Tensor, adv: Tensor, eps: float | Tensor) -> Tensor:
+def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
     """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
 
     The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
@@ -187,7 +190,7 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
     return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
 
 
-def ratio_statistics(log_ratio: Tensor, eps: float | Tensor) -> dict[str, Tensor]:
+def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
     """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
     excess = log_ratio.clamp(max=20).expm1()  # r - 1
     return {
@@ -261,10 +264,10 @@ class Normaliser(nn.Module):
 
     def observe(self, x: Tensor) -> None:
         """Merge the samples x (B, size) into the statistics."""
-        self.count += len(x)
+        self.count.add_(len(x))
         share, gap = len(x) / self.count, x.mean(0) - self.mean
         self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
-        self.mean += share * gap
+        self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
@@ -374,7 +377,7 @@ class Features:
         except (ValueError, NotImplementedError):
             raise RunError(
                 f"observations in {space} have no fixed size. Wrap the environment so that it "
-                "gives Box, Discrete, MultiDiscrete or MultiBinary ones, or a Dict or Tuple of them."
+                "gives a Box or a Discrete, or a Dict or Tuple of them."
             ) from None
 
     def __call__(self, obs: Any) -> np.ndarray:
@@ -383,7 +386,7 @@ class Features:
 
 
 class GridFeatures(Features):
-    """MiniGrid's view, with each cell's object, colour and state one-hot. The mission is dropped."""
+    """MiniGrid's view, with each cell's object, colour and state one-hot, and no mission text."""
 
     def __init__(self, space: gym.spaces.Dict) -> None:
         self.one_hots = [np.eye(kinds, dtype=np.float32) for kinds in (11, 6, 3)]
@@ -465,12 +468,17 @@ class MaskedEnv(gym.Wrapper):
 
 def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.VectorEnv:
     """N wrapped environments that step together, and restart by themselves."""
+    trainer = os.getpid()
+
+    def make() -> gym.Env:
+        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return wrap(make_env(args))
+
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env(
-        [lambda: wrap(make_env(args))] * args.num_envs,
-        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
-    )
+    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -598,11 +606,13 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
         check_rollout(
             args, floats=6 * (agent.features.size + agent.absent.numel() + args.hidden_size) + 100
         )
-        envs = run.enter_context(closing(make_envs(args, lambda env: MaskedEnv(env, agent))))
+        envs = make_envs(args, lambda env: MaskedEnv(env, agent))
         adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
         scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
         fast_update = compiled(update, run.device) if args.compile else update
-        run.start(Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards)
+        run.start(
+            envs, Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards
+        )
 
         obs, info = envs.reset(seed=run.env_seeds)
         check_finite("observation", obs)
@@ -705,12 +715,14 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     # These families exist only once their package is imported, which a prefix asks gym.make to do.
     packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
     prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
-    with suppress(ImportError):
-        import mujoco
-
-        # Left alone, MuJoCo warns of its own HalfCheetah model, into a file in the working folder.
-        mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or gym.logger.warn(text))
     try:
+        if args.env_id.startswith("HalfCheetah"):
+            import mujoco
+
+            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
+            mujoco.set_mju_user_warning(
+                lambda text: None if "settotalmass" in text else print(text)
+            )
         return gym.make(prefix + args.env_id, **args.env_kwargs | options)
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
@@ -752,8 +764,8 @@ class Scoreboard(nn.Module):
         self.lengths += 1
         for i in ended.nonzero()[0]:
             self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total += self.returns[i]
-            self.episodes += 1
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -795,14 +807,17 @@ class Run(ExitStack):
         self.rng = np.random.default_rng([args.seed, self.steps])
         torch.manual_seed(int(self.rng.integers(2**31)))
 
-    def start(self, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
         self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
         self.folder = self.claim_folder()
         print(f"Saving to {self.folder}", flush=True)
+        if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
+            time.sleep(1 - time.time() % 1)
         # Events logged after the checkpoint that we resume from are hidden.
         self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
         self.bar = self.enter_context(
@@ -813,6 +828,10 @@ class Run(ExitStack):
         self.remember()
         self.save()
         self.callback(self.save)
+
+    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+        with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
+            envs.close(timeout=1)
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
@@ -900,7 +919,7 @@ class Run(ExitStack):
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as plain Python values, the only kind that a checkpoint can be read back with."""
+    """The settings as plain Python values, the only kind that a checkpoint may hold."""
     try:
         return json.loads(
             json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
@@ -925,11 +944,14 @@ def format_score(score: float | None) -> str:
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process dies, the file is either all old or all new."""
     draft = path.with_suffix(".tmp")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
@@ -1051,20 +1073,33 @@ class Film:
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs. A value is JSON, a Python literal, or else text."""
+    """Read `key=value` or `key value` pairs."""
     kwargs, rest = {}, iter(words)
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")
         if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}. Put lists in quotes.")
-        kwargs[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
-        for parse in float, ast.literal_eval, json.loads:  # The last one that can read it wins.
-            with suppress(ValueError, SyntaxError):
-                kwargs[key] = parse(text)
-        if kwargs[key] == text and text.startswith(("[", "(", "{")):
-            raise RunError(f"--env-kwargs cannot read {text}. Type it like \"{key}=[1, 'a']\".")
+            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+        try:
+            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+        except (SyntaxError, ValueError):
+            if text.startswith(("[", "(", "{")):
+                raise RunError(
+                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                ) from None
+            kwargs[key] = text
     return kwargs
+
+
+def literal(tree: ast.expr) -> Any:
+    """A Python literal, in which bare words are text, except for true, false and the like."""
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
+
+    class Words(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.Constant:
+            return ast.Constant(words.get(node.id.lower(), node.id))
+
+    return ast.literal_eval(Words().visit(tree))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+import os
+import signal
+import sys
+from copy import deepcopy
+
+import pytest
+import torch
+from hypothesis import settings
+
+import toy_envs
+
+os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh(tmp_path, monkeypatch):
+    """Every test starts in an empty folder, with the same random numbers."""
+    monkeypatch.chdir(tmp_path)
+    toy_envs.received.clear()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a script's command line in this process. Gives its exit code and all that it said."""
+
+    def run(script, *words):
+        monkeypatch.setattr(sys, "argv", [f"{script.SCRIPT}.py", *map(str, words)])
+        monkeypatch.setattr(sys, "orig_argv", ["python", *sys.argv])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        handler, code = signal.getsignal(signal.SIGTERM), 0
+        try:
+            script.main()
+        except SystemExit as stop:
+            code = stop.code
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+        said = "".join(capsys.readouterr())
+        return (1, said + code) if isinstance(code, str) else (code, said)
+
+    return run
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """Watches a script's `update`. Gives a list that fills with each call's arguments, by name."""
+
+    def watch(script):
+        calls, update = [], script.update
+        names = update.__code__.co_varnames[: update.__code__.co_argcount]
+
+        def spy(*arguments):
+            calls.append(dict(zip(names, deepcopy(arguments), strict=True)))
+            return update(*arguments)
+
+        monkeypatch.setattr(script, "update", spy)
+        return calls
+
+    return watch

@@ -1,0 +1,106 @@
+"""The scripts by family, and ways to run them for a moment."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import dice_ppo
+import dice_sac
+import ppo_b_atari
+import ppo_b_mujoco
+import ppo_continuous
+import ppo_discrete
+
+ROOT = Path(__file__).parent.parent
+PPO = [ppo_discrete, ppo_continuous, ppo_b_mujoco]
+ON_POLICY = [*PPO, dice_ppo]
+VECTOR = [*ON_POLICY, dice_sac]  # All that take a user's own environment.
+ALL = [*VECTOR, ppo_b_atari]
+BOX = [ppo_continuous, ppo_b_mujoco, dice_ppo, dice_sac]
+DICE = [dice_ppo, dice_sac]
+
+
+def each(scripts):
+    return pytest.mark.parametrize("script", scripts, ids=lambda script: script.SCRIPT)
+
+
+def having(name):
+    return each([script for script in ALL if hasattr(script, name)])
+
+
+def tiny(script, env="Probe", kwargs=None, **changes):
+    """The settings of a run of 32 steps, on a toy environment or on Pong."""
+    settings = {"total_timesteps": 32, "num_envs": 2, "compile": False, "device": "cpu"}
+    if script is ppo_b_atari:
+        settings |= {"threads": 1}
+    else:
+        actions = "discrete" if script is ppo_discrete else "box"
+        env_kwargs = {"actions": actions} | (kwargs or {})
+        settings |= {"env_id": f"toy_envs:{env}-v0", "env_kwargs": env_kwargs, "hidden_size": 8}
+    if script is dice_sac:
+        settings |= {"learning_starts": 8, "batch_size": 8}
+    else:
+        settings |= {"num_steps": 8, "num_minibatches": 1, "update_epochs": 2}
+    if script in DICE:
+        settings |= {"num_agents": min(2, changes.get("num_envs", 2))}
+    return settings | changes
+
+
+def train(script, *args, **kwargs):
+    return script.train(script.Args(**tiny(script, *args, **kwargs)))
+
+
+def flags(settings):
+    """Settings as words of a command line."""
+    words = []
+    for name, value in settings.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [f"--{name}" if value else f"--no-{name}"]
+        elif isinstance(value, dict):
+            words += [f"--{name}", *(f"{key}={x}" for key, x in value.items())]
+        else:
+            words += [f"--{name}", str(value)]
+    return words
+
+
+def launch(*words, env=None, **options):
+    """Start Python as a process of its own, with the toy environments on its path."""
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
+    variables = {name: value for name, value in variables.items() if value is not None}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, words)], env=variables, **pipes, **options)
+
+
+def run_python(*words, **options):
+    process = launch(*words, **options)
+    output, _ = process.communicate(timeout=600)
+    return process.returncode, output
+
+
+def curve(run_dir, tag):
+    """The (step, value) points that TensorBoard shows."""
+    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
+    points = events.Scalars(tag) if tag in events.Tags()["scalars"] else []
+    return [(point.step, point.value) for point in points]
+
+
+def saved(run_dir):
+    return torch.load(Path(run_dir, "checkpoint.pt"), map_location="cpu", weights_only=True)
+
+
+def same_state(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def t(*values, grad=False):
+    return torch.tensor(values, dtype=torch.float32, requires_grad=grad)
+
+
+def near(tensor, expected, tolerance=1e-5):
+    return tensor.flatten().tolist() == pytest.approx(expected, abs=tolerance)

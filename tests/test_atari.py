@@ -1,0 +1,154 @@
+"""Lives, scores and frames in ppo_b_atari.py."""
+
+import csv
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import ppo_b_atari
+from helpers import ROOT, curve, near, tiny, train
+from ppo_b_atari import Agent, Args, collect, make_env, make_games
+
+with (ROOT / "benchmarks/published/ppo-b-atari.csv").open() as file:
+    GAMES = [row["game"] for row in csv.DictReader(line for line in file if line[0] != "#")]
+
+
+class ThreeLives:
+    """Stands in for one of ale-py's games. Each step pays (10, 20, then 5) and costs a life."""
+
+    single_observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    single_action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, limit=None, loses_lives=True):
+        self.limit, self.loses_lives = limit, loses_lives
+
+    def frames(self):
+        return np.full((1, 4, 84, 84), self.steps, np.uint8)
+
+    def reset(self, seed=None):
+        self.steps = 0
+        return self.frames(), {"lives": np.array([3])}
+
+    def step(self, action):
+        score = np.int32([[10, 20, 5][self.steps]])
+        self.steps += 1
+        terminated, truncated = np.array([self.steps == 3]), np.array([self.steps == self.limit])
+        obs, info = self.frames(), {"lives": np.array([3 - self.steps * self.loses_lives])}
+        if terminated | truncated:
+            final_obs, (obs, info) = obs, self.reset()
+            info["final_obs"] = final_obs
+        return obs, score, terminated, truncated, info
+
+    def close(self, **options):
+        pass
+
+
+def play(monkeypatch, updates, steps, **game):
+    """Train with V = 10 * (pixel + 1), and give the value targets."""
+    forward, calls = Agent.forward, updates(ppo_b_atari)
+
+    def fixed_critic(agent, frames):
+        policy, value = forward(agent, frames)
+        return policy, 10 * (frames[:, 0, 0, 0] + 1.0) + 0 * value
+
+    monkeypatch.setattr(Agent, "forward", fixed_critic)
+    monkeypatch.setattr(ppo_b_atari, "make_games", lambda *_, **__: ThreeLives(**game))
+    sizes = {"num_envs": 1, "num_steps": steps, "total_timesteps": steps}
+    train(ppo_b_atari, run_dir="run", gamma=0.5, gae_lambda=1, **sizes)
+    return calls[0]["batch"]
+
+
+def test_learns_from_lives_and_clipped_rewards_but_reports_games(monkeypatch, updates):
+    batch = play(monkeypatch, updates, steps=3)
+    assert near(batch.target, [1, 1, 1])
+    assert batch.obs[:, 0, 0, 0].tolist() == [0, 1, 2]  # The game played on.
+    assert curve("run", "charts/episodic_return") == [(3, 35)]
+    assert ppo_b_atari.evaluate("run", episodes=2) == [35, 35]
+
+
+def test_a_time_limit_bootstraps_and_restarts_the_score(monkeypatch, updates):
+    batch = play(monkeypatch, updates, steps=5, limit=2, loses_lives=False)
+    assert near(batch.target, [9, 16, 9, 16, 11])
+    assert curve("run", "charts/episodic_return") == [(2, 30), (4, 30)]
+
+
+def test_real_lives_in_breakout():
+    args = Args(**tiny(ppo_b_atari, env_id="ALE/Breakout-v5"))
+    envs = make_games(args, 1)
+    obs, info = envs.reset(seed=0)
+    rollout, *_ = collect(Agent(make_env(args), args), envs, obs, info["lives"], 400)
+    first_game = int(rollout.game_over.int().argmax()) + 1
+    assert rollout.died[:first_game].sum() == 5
+
+
+def test_evaluation_ends_when_the_agent_never_fires(monkeypatch):
+    limit = {"max_num_frames_per_episode": 4000}  # The default of 108,000 only takes longer.
+    train(ppo_b_atari, env_id="ALE/Breakout-v5", env_kwargs=limit, run_dir="run")
+    monkeypatch.setattr(Agent, "act", lambda *_: 0)
+    assert ppo_b_atari.evaluate("run", episodes=1)[0] < 5
+
+
+@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_four_frames_a_step_and_sticky_actions_only_on_request(env_id):
+    def last_frames(sticky):
+        envs = make_games(Args(env_id=env_id, sticky_actions=sticky), 1)
+        _, before = envs.reset(seed=0)
+        for _ in range(30):
+            obs, *_, after = envs.step(np.array([2]))
+        assert after["frame_number"] - before["frame_number"] == 4 * 30
+        return obs
+
+    assert Args().sticky_actions == 0
+    assert (last_frames(0) != last_frames(1)).any()
+
+
+def test_the_papers_49_games_start_and_step():
+    assert len(GAMES) == 49
+    for game in GAMES:
+        env = make_env(Args(env_id=f"ALE/{game}-v5"))
+        env.reset(seed=0)
+        assert env.step(0)[0].shape == (4, 84, 84), game
+
+
+def test_frames_are_stored_as_bytes_and_scaled_once():
+    args = Args(**tiny(ppo_b_atari, precision="float32"))
+    agent, envs = Agent(make_env(args), args), make_games(args, 8)
+    obs, info = envs.reset(seed=0)
+    rollout, *_ = collect(agent, envs, obs, info["lives"], 128)
+    assert (rollout.obs.dtype, rollout.obs.nbytes) == (torch.uint8, 28_901_376)
+    assert (rollout.obs[0].permute(0, 3, 1, 2).numpy() == obs).all()
+    inputs = []
+    agent.trunk.register_forward_pre_hook(lambda _, x: inputs.extend(x))
+    agent.act(np.full((4, 84, 84), 255, np.uint8))
+    assert inputs[0].unique().tolist() == [1]
+    assert inputs[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_the_video_shows_the_very_game_that_the_agent_sees():
+    args = Args(sticky_actions=0.25, env_kwargs={"img_height": 210, "img_width": 160})
+    env = make_env(args, render_mode="rgb_array")
+    env.reset(seed=3)
+    for action in np.random.default_rng(0).integers(6, size=200):
+        obs, *_ = env.step(action)
+        grey = env.render() @ [0.299, 0.587, 0.114]
+        assert np.abs(grey - obs[-1]).max() < 30  # A paddle or ball out of place differs by 60+.
+
+
+def test_the_video_is_in_colour():
+    train(ppo_b_atari, run_dir="run", env_kwargs={"max_num_frames_per_episode": 200})
+    ppo_b_atari.evaluate("run", episodes=1, video="a.gif")
+    with Image.open("a.gif") as gif:
+        gif.seek(gif.n_frames - 1)
+        assert gif.size == (160, 210)
+        assert np.array(gif.convert("RGB")).std(axis=-1).mean() > 10
+
+
+@pytest.mark.parametrize(
+    "kwargs", [{"episodic_life": True}, {"grayscale": False}, {"stack_num": "x"}]
+)
+def test_options_that_would_corrupt_training_are_refused(kwargs):
+    with pytest.raises(ppo_b_atari.RunError, match="--env-kwargs"):
+        train(ppo_b_atari, env_kwargs=kwargs)

@@ -1,0 +1,146 @@
+"""Flags as people type them, and what wrong ones get."""
+
+from pathlib import Path
+
+import pytest
+
+import dice_sac
+import ppo_b_atari
+import ppo_discrete
+from helpers import ALL, DICE, ON_POLICY, VECTOR, each, flags, saved, tiny, train
+
+
+def assert_refused(outcome, *names):
+    code, said = outcome
+    assert code != 0
+    assert all(name in said for name in names), said
+    assert len(said.strip().splitlines()) <= 2, said
+    assert not Path("runs").exists()
+
+
+@each(ALL)
+def test_help(script, command):
+    code, said = command(script, "--help")
+    assert code == 0
+    assert all(flag in said for flag in ("--env-kwargs", "--resume", "--total-timesteps"))
+
+
+@each(ALL)
+def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
+    kwargs = {"max_num_frames_per_episode": 200} if script is ppo_b_atari else {"label": [1, False]}
+    settings = tiny(script, kwargs=kwargs, total_timesteps="3.2e1", gamma=0.5, run_dir="run")
+    settings.setdefault("env_kwargs", kwargs)
+    assert command(script, *flags(settings))[0] == 0
+    code, said = command(script, "--resume", "run", "--total-timesteps", "6_4")
+    assert code == 0 and "64 steps in" in said
+    assert saved("run")["settings"]["gamma"] == 0.5
+    assert saved("run")["settings"]["env_kwargs"] == settings["env_kwargs"]
+    code, said = command(script, "--evaluate", "run", "--episodes", 2)
+    assert code == 0 and "over 2 episodes" in said
+    assert_refused(command(script, "--evaluate", "run", "--episodes", 0), "--episodes")
+    assert_refused(command(script, "--evaluate", "run", "--video", "a.mp4"), "--video", ".gif")
+    assert_refused(command(script, "--resume", "run", "--run-dir", "other"), "--run-dir")
+
+
+@each(ALL)
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("--gamma 1.5", ["--gamma", "0 to 1"]),
+        ("--learning-rate nan", ["--learning-rate"]),
+        ("--learning-rate -1", ["--learning-rate"]),
+        ("--num-envs 0", ["--num-envs"]),
+        ("--seed -1", ["--seed"]),
+        ("--total-timesteps inf", ["--total-timesteps"]),
+        ("--device cuda:99", ["--device cuda:99", "cpu"]),
+        ("--device gpu", ["--device gpu"]),
+        ("--env-id Nowhere-v0", ["Nowhere", "--env-id"]),
+        ("--env-id no_such_module:Env-v0", ["no_such_module"]),
+        ("--env-id HalfCheetah-v2", ["HalfCheetah-v2"]),
+        ("--env-kwargs nonsense=1", ["nonsense", "--env-kwargs"]),
+        ("--env-kwargs lonely", ["key=value"]),
+        ("--env-kwargs sizes=[1, 2]", ["sizes"]),
+        ("--resume nowhere", ["nowhere"]),
+        ("--evaluate nowhere", ["nowhere"]),
+        ("--resume a --evaluate a", ["--resume", "--evaluate"]),
+        ("--video a.gif", ["--evaluate"]),
+    ],
+)
+def test_wrong_input(script, words, names, command):
+    assert_refused(command(script, *words.split()), *names)
+
+
+@each([*ON_POLICY, ppo_b_atari])
+def test_impossible_rollouts(script, command):
+    def run(**changes):
+        return command(script, *flags(tiny(script, **changes)))
+
+    assert_refused(run(num_envs=4, num_steps=128, total_timesteps=100), "100", "512")
+    assert_refused(run(num_envs=1, num_steps=4, num_minibatches=8), "--num-minibatches")
+    assert_refused(run(num_envs=10**6, num_steps=10**6, total_timesteps=1e13), "--num-envs", "GB")
+
+
+def test_impossible_sac_settings(command):
+    def run(words):
+        return command(dice_sac, *words.split())
+
+    assert_refused(run("--total-timesteps 100 --learning-starts 5000"), "100", "5000")
+    assert_refused(
+        run("--total-timesteps 1e12 --buffer-size 1e12"), "--buffer-size", "168,000.0 GB"
+    )
+    assert_refused(run("--buffer-size 2"), "--buffer-size")
+    assert_refused(run("--updates-per-step 0"), "--updates-per-step")
+
+
+@each(DICE)
+def test_impossible_teams(script, command):
+    assert_refused(command(script, "--num-envs", 7), "--num-envs", "--num-agents")
+    assert_refused(command(script, "--agent", 5), "--agent", "0 to 4")
+
+
+def test_a_missing_extra_is_named(command, monkeypatch):
+    monkeypatch.setitem(ppo_discrete.sys.modules, "minigrid", None)
+    assert_refused(command(ppo_discrete, "--env-id", "MiniGrid-Empty-5x5-v0"), "minigrid", "pip")
+
+
+@each(VECTOR)
+def test_from_python_a_wrong_setting_is_an_ordinary_exception(script):
+    with pytest.raises(ValueError, match="--activation"):
+        train(script, activation="gelu")
+    with pytest.raises(ValueError, match="env_kwargs"):
+        train(script, kwargs={"callback": print})
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *((text, False) for text in ("false", "False", "FALSE")),
+        *((text, None) for text in ("None", "none", "null")),
+        ("true", True),
+        ("-3", -3),
+        ("1_000", 1000),
+        ("1e-3", 0.001),
+        ("inf", float("inf")),
+        ("8x8", "8x8"),
+        ("a=b c", "a=b c"),
+        ("'5'", "5"),
+        ("/data/x.xml", "/data/x.xml"),
+        ("[1, 2.5]", [1, 2.5]),
+        ("(1,2)", (1, 2)),
+        ("[true, False]", [True, False]),
+        ("[SF,FG]", ["SF", "FG"]),
+        ('["SF", "FG"]', ["SF", "FG"]),
+        ('{"a": [-1, null]}', {"a": [-1, None]}),
+    ],
+)
+def test_env_kwargs_values(text, value):
+    for words in [f"key={text}", "n=1"], ["key", text, "n", "1"]:
+        parsed = ppo_discrete.parse_env_kwargs(words)
+        assert parsed == {"key": value, "n": 1}
+        assert type(parsed["key"]) is type(value)
+
+
+def test_negative_env_kwargs_are_not_taken_for_flags(command):
+    words = "--run-dir", "run", "--env-kwargs", "actions", "discrete", "g", "-9.8"
+    assert command(ppo_discrete, *flags(tiny(ppo_discrete)), *words)[0] == 0
+    assert saved("run")["settings"]["env_kwargs"]["g"] == -9.8

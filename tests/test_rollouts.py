@@ -1,0 +1,144 @@
+"""What reaches the update, and the log, at the ends of episodes."""
+
+import numpy as np
+import pytest
+import torch
+
+import dice_ppo
+import dice_sac
+import ppo_b_atari
+import ppo_discrete
+import toy_envs
+from helpers import ON_POLICY, PPO, VECTOR, curve, each, near, saved, train
+
+PLAIN = {"gamma": 0.5, "gae_lambda": 1, "norm_obs": False, "norm_reward": False, "norm_adv": False}
+
+
+def fix_critic(script, monkeypatch):
+    """V = 10 * (observation + 1). The last term only gives the update a gradient to take."""
+    init = script.Agent.__init__
+
+    def fixed(agent, *arguments):
+        init(agent, *arguments)
+        agent.critic.register_forward_hook(lambda _, x, out: 10 * (x[0] + 1) + 0 * out)
+
+    monkeypatch.setattr(script.Agent, "__init__", fixed)
+
+
+@each(ON_POLICY)
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "targets"),
+    [
+        ("truncated", [6.75, 11.5, 21] * 2),
+        ("terminated", [1.75, 1.5, 1] * 2),
+        ("both", [1.75, 1.5, 1] * 2),
+        ("truncated", [9, 16]),
+    ],
+)
+def test_value_targets_and_no_fake_transition(script, reuse, ending, targets, updates, monkeypatch):
+    fix_critic(script, monkeypatch)
+    calls, steps = updates(script), len(targets)
+    sizes = {"num_envs": 1, "num_steps": steps, "total_timesteps": steps}
+    train(script, "Counter", {"ending": ending, "reuse": reuse}, **PLAIN, **sizes)
+    assert near(calls[0]["batch"].target, targets)
+    assert near(calls[0]["batch"].obs, [0, 1, 2, 0, 1, 2][:steps])
+
+
+@each(ON_POLICY)
+def test_the_last_observation_is_normalised_too(script, updates, monkeypatch):
+    fix_critic(script, monkeypatch)
+    calls, sizes = updates(script), {"num_envs": 1, "num_steps": 3, "total_timesteps": 6}
+    train(script, "Counter", **PLAIN | {"norm_obs": True}, **sizes)
+    last = (3 - 1) / np.std([0, 1, 2])
+    assert near(calls[-1]["batch"].target.flatten()[2], [1 + 0.5 * 10 * (last + 1)], 1e-4)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize(("ending", "last"), [("truncated", 21), ("terminated", 1), ("both", 1)])
+def test_sac_stores_the_true_last_observation(reuse, ending, last, updates):
+    calls = updates(dice_sac)
+    sizes = {"num_envs": 1, "total_timesteps": 7, "learning_starts": 6, "batch_size": 200}
+    train(dice_sac, "Counter", {"ending": ending, "reuse": reuse}, **sizes)
+    obs, _, reward, next_obs, terminated = (x.flatten() for x in calls[0]["batch"])
+    targets = dice_sac.td_target(reward, 10 * (next_obs + 1), terminated, 0.5)
+    rows = set(zip(obs.tolist(), next_obs.tolist(), targets.tolist(), strict=True))
+    assert rows == {(0, 1, 11), (1, 2, 16), (2, 3, last)}
+
+
+@each(VECTOR)
+def test_logged_returns_are_raw_and_one_for_each_episode(script):
+    sizes = {"learning_starts": 4} if script is dice_sac else {"num_steps": 2}
+    _, result = train(script, "Counter", {"pay_by_copy": True}, total_timesteps=12, **sizes)
+    assert curve(result["run_dir"], "charts/episodic_return") == [(6, 3), (6, 6), (12, 3), (12, 6)]
+    assert [length for _, length in curve(result["run_dir"], "charts/episodic_length")] == [3] * 4
+
+
+@each(VECTOR)
+def test_no_score_without_a_finished_episode(script):
+    _, result = train(script, "Counter", {"ending": "never"})
+    assert (result["reward_100"], result["reward_all"]) == (None, None)
+    assert curve(result["run_dir"], "charts/episodic_return") == []
+
+
+def test_reward_100_and_reward_all():
+    board = ppo_discrete.Scoreboard(1)
+    for score in range(250):
+        list(board.record(np.array([score]), np.array([True])))
+    assert board.summary() == {"reward_100": 199.5, "reward_all": 124.5, "episodes": 250}
+
+
+@each([*ON_POLICY, ppo_b_atari])
+@pytest.mark.parametrize(("steps", "minibatches"), [(9, 4), (4, 4), (1, 1)])
+def test_each_sample_is_used_once_an_epoch(script, steps, minibatches, updates):
+    calls = updates(script)
+    sizes = {"num_steps": steps, "total_timesteps": steps, "num_minibatches": minibatches}
+    agent, _ = train(script, num_envs=1, norm_adv=True, **sizes)
+    assert len(calls) == 2 * minibatches
+    for epoch in calls[:minibatches], calls[minibatches:]:
+        assert sorted(torch.cat([call["rows"] for call in epoch]).tolist()) == list(range(steps))
+    assert all(weight.isfinite().all() for weight in agent.parameters())
+
+
+@each(PPO)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_advantages_are_standardised_and_recomputed_on_request(script, recompute, updates):
+    calls = updates(script)
+    train(script, recompute_adv=recompute, norm_adv=True)
+    first, second = calls[0]["batch"], calls[1]["batch"]
+    assert near(torch.stack([first.adv.mean(), first.adv.std(correction=0)]), [0, 1])
+    assert torch.equal(first.old_log_prob, second.old_log_prob)
+    assert torch.equal(first.adv, second.adv) != recompute
+
+
+@each(ON_POLICY)
+def test_the_budget_rounds_down_to_whole_rollouts(script, updates):
+    calls = updates(script)
+    _, result = train(script, num_envs=4, num_steps=128, update_epochs=1, total_timesteps=1200)
+    assert (len(calls), result["steps"]) == (2, 1024)
+
+
+@each([*PPO[1:], dice_ppo])
+def test_actions_are_clipped_for_the_env_but_not_for_the_ratio(script, updates):
+    calls, sizes = updates(script), {"num_envs": 1, "num_steps": 64, "total_timesteps": 128}
+    train(script, kwargs={"actions": "narrow"}, init_log_std=0, **sizes)
+    assert np.abs(toy_envs.received).max() == np.float32(0.1)
+    agent, *_ = calls[2].values()  # The first step on the second rollout.
+    batch = calls[2]["batch"]
+    assert batch.action.abs().max() > 1
+    assert near(
+        (agent.policy(batch.obs).log_prob(batch.action) - batch.old_log_prob).exp(), [1] * 64
+    )
+
+
+@each(VECTOR)
+@pytest.mark.parametrize(
+    "fault", ["nan observation", "inf observation", "nan reward", "-inf reward"]
+)
+@pytest.mark.parametrize("at", [5, 6])  # Within an episode, and at its end.
+def test_nan_from_the_env_stops_the_run_before_any_update(script, fault, at, updates):
+    calls, warm_up = updates(script), {"learning_starts": 20} if script is dice_sac else {}
+    with pytest.raises(script.RunError, match=f"environment gave .* {fault.split()[1]}"):
+        train(script, "Faulty", {"fault": fault, "at": at}, run_dir="run", **warm_up)
+    assert not calls
+    assert all(x.isfinite().all() for x in saved("run")["state"]["agent"].values())

@@ -1,0 +1,220 @@
+"""Seeds, run folders, checkpoints, resuming and evaluation."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import dice_sac
+import ppo_b_atari
+import ppo_continuous
+import ppo_discrete
+import toy_envs
+from helpers import ALL, ON_POLICY, ROOT, VECTOR, curve, each, run_python, same_state, saved, train
+
+
+@each(ALL)
+def test_same_seed_same_run(script):
+    def run(seed):
+        toy_envs.received.clear()
+        agent, result = train(script, seed=seed)
+        return agent.state_dict(), np.array(toy_envs.received).tolist(), result["reward_all"]
+
+    first, again, other = run(1), run(1), run(2)
+    assert same_state(first[0], again[0]) and first[1:] == again[1:]
+    assert not same_state(first[0], other[0])
+
+
+@each(ON_POLICY)
+def test_no_two_environments_share_a_start(script, updates):
+    calls = updates(script)
+    for seed in 1, 2:
+        train(script, seed=seed, num_envs=4, num_steps=1, total_timesteps=4, update_epochs=1)
+    assert len(torch.cat([call["batch"].obs.flatten() for call in calls]).unique()) == 8
+
+
+@each(VECTOR)
+def test_worker_processes_give_the_same_run(script):
+    agents = [train(script, async_envs=flag)[0] for flag in (False, True)]
+    assert same_state(*(agent.state_dict() for agent in agents))
+
+
+@each(VECTOR)
+def test_one_thread_unless_asked(script):
+    train(script, threads=2)
+    assert torch.get_num_threads() == 2
+    train(script)
+    assert torch.get_num_threads() == 1
+
+
+@each(ALL)
+def test_what_a_run_folder_holds(script):
+    agent, result = train(
+        script, run_dir=Path("run"), learning_rate=np.float64(0.001), seed=np.int64(3)
+    )
+    assert json.loads(Path("run/result.json").read_text()) == result
+    assert (result["steps"], result["finished"], result["settings"]["seed"]) == (32, True, 3)
+    assert result["sps"] > 0 and result["versions"]["torch"] == torch.__version__
+    assert same_state(saved("run")["state"]["agent"], agent.state_dict())
+    assert curve("run", "charts/SPS")[-1][0] == curve("run", "losses/entropy")[-1][0] == 32
+
+
+@each(ON_POLICY)
+def test_statistics_are_saved_and_frozen(script, monkeypatch):
+    agent, _ = train(script, "Shifted", run_dir="run", total_timesteps=320)
+    assert agent.normaliser.mean.item() == pytest.approx(1000, abs=3)
+    assert agent.normaliser.count == 320
+    loaded = script.load("run")
+    assert loaded.act(np.array([1005.0])) == pytest.approx(agent.act(np.array([1005.0])), abs=1e-6)
+    monkeypatch.setattr(script, "load", lambda *_, **__: loaded)
+    script.evaluate("run", env_kwargs=saved("run")["settings"]["env_kwargs"] | {"centre": 0})
+    assert same_state(loaded.state_dict(), agent.state_dict())
+
+
+def test_a_new_process_acts_the_same():
+    agent, _ = train(ppo_continuous, "Shifted", run_dir="run", learning_rate=0.01)
+    program = "import ppo_continuous; print(ppo_continuous.load('run').act([1005.0])[0])"
+    _, output = run_python("-c", program, env={"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests"})
+    assert float(output) == pytest.approx(agent.act([1005.0])[0], abs=1e-6)
+
+
+@each(VECTOR)
+@pytest.mark.parametrize(("ending", "score"), [("truncated", 3), ("never", 10_000)])
+def test_evaluation_is_raw_and_always_ends(script, ending, score):
+    train(script, "Counter", {"ending": ending}, run_dir="run")
+    assert script.evaluate("run", episodes=1) == [score]
+
+
+@each([*ON_POLICY, ppo_b_atari])
+def test_resume_goes_on_with_the_schedule_and_the_state(script, monkeypatch, updates):
+    collect, rollouts = script.collect, iter(range(100))
+
+    def stop_after_four(*arguments):
+        if next(rollouts) == 4:
+            raise KeyboardInterrupt
+        return collect(*arguments)
+
+    monkeypatch.setattr(script, "collect", stop_after_four)
+    settings = {"num_steps": 32, "total_timesteps": 640, "learning_rate": 1e-3, "update_epochs": 1}
+    with pytest.raises(KeyboardInterrupt):
+        train(script, "Counter", run_dir="run", **settings)
+    before, calls = saved("run")["state"], updates(script)
+    _, result = script.resume("run")
+    steps, rates = zip(*curve("run", "charts/learning_rate"), strict=True)
+    assert steps == tuple(range(64, 641, 64))
+    assert rates == pytest.approx(np.linspace(1e-3, 1e-4, 10))
+    for name, module in calls[0].items():
+        if isinstance(module, torch.nn.Module):
+            state = before[name.replace("team", "agent")]
+            assert all(
+                torch.equal(x, state[k]) for k, x in module.state_dict().items() if k != "lr"
+            )
+    if script is not ppo_b_atari:
+        episodes = sum(agent["episodes"] for agent in result.get("agents", [result]))
+        assert episodes == len(curve("run", "charts/episodic_return")) == 2 * (128 // 3 + 192 // 3)
+        assert saved("run")["state"]["reward_scaler"]["returns.count"] == 640
+
+
+def test_sac_refills_its_replay_before_it_learns_again(updates):
+    train(dice_sac, run_dir="run")
+    calls = updates(dice_sac)
+    dice_sac.resume("run", total_timesteps=48)
+    assert [int(call["actor_adam"].count) for call in calls] == [12, 13, 14, 15]
+
+
+@each(ALL)
+def test_a_finished_run_can_be_extended_and_moved(script):
+    train(script, run_dir="run")
+    Path("run").rename("moved")
+    assert script.resume("moved")[1]["steps"] == 32
+    assert script.resume("moved", total_timesteps=64)[1]["steps"] == 64
+    assert not Path("run").exists()
+    with pytest.raises(script.RunError, match="64 steps"):
+        script.resume("moved", total_timesteps=32)
+    with pytest.raises(script.RunError, match="--gamma cannot change"):
+        script.resume("moved", gamma=0.5)
+
+
+@each(VECTOR)
+def test_events_after_the_checkpoint_are_hidden_on_resume(script):
+    train(script, "Counter", run_dir="run")
+    older = Path("run/checkpoint.pt").read_bytes()
+    script.resume("run", total_timesteps=96)
+    Path("run/checkpoint.pt").write_bytes(older)  # As if killed between two checkpoints.
+    script.resume("run", total_timesteps=64)
+    steps = [step for step, _ in curve("run", "charts/episodic_return")]
+    assert steps == sorted([6, 12, 18, 24, 30, 38, 44, 50, 56, 62] * 2)
+
+
+@each(ALL)
+def test_nothing_overwrites_another_run(script):
+    assert train(script)[1]["run_dir"] != train(script, run_dir="run")[1]["run_dir"]
+    before = Path("run/checkpoint.pt").read_bytes()
+    with pytest.raises(script.RunError, match="already holds a run"):
+        train(script, run_dir="run", seed=2)
+    with script.filelock.FileLock("run/.lock"), pytest.raises(script.RunError, match="live run"):
+        script.resume("run")
+    assert Path("run/checkpoint.pt").read_bytes() == before
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+@each(ALL)
+def test_bad_checkpoints_are_refused(script):
+    train(script, run_dir="run")
+    path, good = Path("run/checkpoint.pt"), saved("run")
+    data = path.read_bytes()
+    weights = good["state"]["agent"]
+    at = data.index(max(weights.values(), key=torch.numel).numpy().tobytes())
+    for damaged in b"", b"text", data[:-100], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]:
+        path.write_bytes(damaged)
+        with pytest.raises(script.RunError, match="damaged"):
+            script.load("run")
+    for content, message in [
+        (good | {"script": "other"}, "written by other.py"),
+        (good | {"format": 99}, "format 99"),
+        (good | {"settings": Trap()}, "not one of ours"),
+        (weights, "not one of ours"),
+    ]:
+        torch.save(content, path)
+        with pytest.raises(script.RunError, match=message):
+            script.resume("run")
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    "folder", sorted((ROOT / "tests/fixtures").glob("format-*/*")), ids=lambda x: x.name
+)
+def test_checkpoints_of_released_formats_play_and_resume(folder):
+    (script,) = [script for script in ALL if folder.name == script.SCRIPT]
+    shutil.copytree(folder, "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    agent, env = script.load("run"), script.make_env(script.read_checkpoint("run")[0])
+    actions = [np.ravel(agent.act(env.reset(seed=seed)[0]))[0] for seed in range(8)]
+    assert actions == pytest.approx(expected["first_actions"], abs=1e-4)
+    assert len(script.evaluate("run", episodes=1)) == 1
+    assert script.resume("run", total_timesteps=64)[1]["steps"] == 64
+
+
+@pytest.mark.parametrize(
+    ("script", "env_id"), [(ppo_discrete, "CartPole-v1"), (ppo_continuous, "InvertedPendulum-v5")]
+)
+def test_video_without_a_display(script, env_id):
+    train(script, env_id=env_id, env_kwargs={}, run_dir="run")
+    words = script.__file__, "--evaluate", "run", "--episodes", 1, "--video", "a.gif"
+    code, output = run_python(*words, env={"DISPLAY": None, "MUJOCO_GL": None})
+    assert "Traceback" not in output
+    if code and script is ppo_continuous:  # This machine has no OpenGL.
+        assert "MUJOCO_GL" in output
+    else:
+        with Image.open("a.gif") as gif:
+            assert gif.n_frames > 1 and gif.info["duration"] >= 30
+            assert np.array(gif.convert("RGB")).std() > 5

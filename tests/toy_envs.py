@@ -1,0 +1,167 @@
+"""Small environments whose right results can be worked out by hand."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import (
+    Box,
+    Dict,
+    Discrete,
+    Graph,
+    MultiBinary,
+    MultiDiscrete,
+    OneOf,
+    Sequence,
+    Text,
+    Tuple,
+)
+
+LARGEST = np.finfo(np.float32).max
+SPACES = {
+    "box": Box(-1, 1, (1,)),
+    "narrow": Box(-0.1, 0.1, (1,)),
+    "lopsided": Box(np.float32([2, -10]), np.float32([6, 0])),
+    "float64": Box(0.1, 0.3, (2,), np.float64),
+    "float16": Box(-1, 1, (2,), np.float16),
+    "matrix": Box(-1, 1, (2, 3)),
+    "scalar": Box(-1, 1, ()),
+    "integer": Box(-2, 5, (2,), np.int32),
+    "pinned": Box(np.float32([1, -1]), np.float32([1, 1])),
+    "image": Box(0, 255, (4, 4, 3), np.uint8),
+    "flags": Box(0, 1, (3,), np.bool_),
+    "unbounded": Box(-np.inf, np.inf, (2,)),
+    "positive": Box(0, np.inf, (2,)),
+    "largest": Box(-LARGEST, LARGEST, (2,)),
+    "discrete": Discrete(2),
+    "single": Discrete(1),
+    "offset": Discrete(3, start=5),
+    "negative": Discrete(3, start=-1),
+    "small-int": Discrete(3, dtype=np.uint8),
+    "multi": MultiDiscrete([3, 4]),
+    "multi-matrix": MultiDiscrete([[2, 3], [2, 3]]),
+    "multi-offset": MultiDiscrete([3, 2], start=[-1, 4], dtype=np.int8),
+    "binary": MultiBinary((2, 2)),
+    "dict": Dict(position=Box(-1, 1, (2,), np.float64), mode=Discrete(3)),
+    "nested": Tuple((Dict(a=Discrete(2), b=Box(0, 1, (2, 2))), MultiBinary(3))),
+    "one-of": OneOf((Box(0, 1, (2,)), Box(0, 1, (3,)))),
+    "text": Text(4),
+    "sequence": Sequence(Discrete(2)),
+    "graph": Graph(Box(0, 1, (2,)), None),
+}
+received = []  # Every action that any of these environments has been given.
+
+
+class Counter(gym.Env):
+    """Observes the steps since its reset, pays 1 a step, and ends after the third."""
+
+    def __init__(self, actions="box", ending="truncated", reuse=False, pay_by_copy=False):
+        self.observation_space, self.action_space = Box(0, np.inf, (1,)), SPACES[actions]
+        self.ending, self.reuse, self.array = ending, reuse, np.zeros(1, np.float32)
+        self.pay_by_copy, self.pay = pay_by_copy, None
+
+    def observe(self):
+        self.array[0] = self.steps
+        return self.array if self.reuse else self.array.copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.pay is None:  # The first copy to be reset pays 1, and the second 2.
+            received.append("reset")
+            self.pay = received.count("reset") if self.pay_by_copy else 1
+        self.steps = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        terminated = self.steps == 3 and self.ending in ("terminated", "both")
+        truncated = self.steps == 3 and self.ending in ("truncated", "both")
+        return self.observe(), self.pay, terminated, truncated, {}
+
+
+class Probe(gym.Env):
+    """Any pair of spaces. It rejects an action outside its own, and pays at random."""
+
+    def __init__(self, observations="box", actions="box", mask=None, awkward=False, **anything):
+        self.observation_space, self.action_space = SPACES[observations], SPACES[actions]
+        self.info, self.awkward = {} if mask is None else {"action_mask": mask}, awkward
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**30)))
+        return self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe(), dict(self.info)
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action)), action
+        assert np.isfinite(action).all()
+        received.append(np.array(action))
+        self.steps += 1
+        reward, ended, info = self.np_random.random(), self.steps == 5, dict(self.info)
+        if self.awkward:  # An info whose values change type breaks gymnasium's gathering of them.
+            return (
+                self.observe(),
+                np.array([reward]),
+                np.bool_(ended),
+                0,
+                {"x": [1, "a"][reward > 0.5]},
+            )
+        return self.observe(), reward, ended, False, info
+
+
+class Shifted(Probe):
+    """Observations near `centre`, with a spread of 10."""
+
+    def __init__(self, centre=1000, **kwargs):
+        super().__init__(**kwargs)
+        self.centre, self.observation_space = centre, Box(-np.inf, np.inf, (1,), np.float64)
+
+    def observe(self):
+        return self.np_random.normal(self.centre, 10, 1)
+
+
+class Faulty(Counter):
+    """A Counter that goes wrong on the `at`-th step of its life, or is just slow."""
+
+    def __init__(self, fault=None, at=5, pause=0, **kwargs):
+        super().__init__(**kwargs)
+        if fault == "constructor":
+            raise TypeError("a bug in the constructor")
+        self.fault, self.at, self.pause, self.age = fault, at, pause, 0
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        time.sleep(self.pause)
+        self.age += 1
+        if self.age == self.at and self.fault:
+            kind, where = self.fault.split()
+            if kind == "raise":
+                raise OSError("a bug in the environment")
+            if where == "reward":
+                reward = float(kind)
+            else:
+                obs[0] = float(kind)
+        return obs, reward, *rest
+
+
+class Target(gym.Env):
+    """One step: it shows -1 or 1, and pays 1 for an action on that side. Chance earns 0.5."""
+
+    def __init__(self, actions="box"):
+        self.observation_space, self.action_space = SPACES["box"], SPACES[actions]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.choice([-1, 1])
+        return np.float32([self.side]), {}
+
+    def step(self, action):
+        right = (np.ravel(action)[0] > 0) == (self.side > 0)
+        return np.float32([0]), float(right), True, False, {}
+
+
+for env in Counter, Probe, Shifted, Faulty, Target:
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
