@@ -831,7 +831,7 @@ class Run(ExitStack):
 
     def close_envs(self, envs: gym.vector.VectorEnv) -> None:
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
-            envs.close(timeout=1)
+            envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
