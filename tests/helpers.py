@@ -55,20 +55,6 @@ def train(script, *args, **kwargs):
     return script.train(script.Args(**tiny(script, *args, **kwargs)))
 
 
-def flags(settings):
-    """Settings as words of a command line."""
-    words = []
-    for name, value in settings.items():
-        name = name.replace("_", "-")
-        if isinstance(value, bool):
-            words += [f"--{name}" if value else f"--no-{name}"]
-        elif isinstance(value, dict):
-            words += [f"--{name}", *(f"{key}={x}" for key, x in value.items())]
-        else:
-            words += [f"--{name}", str(value)]
-    return words
-
-
 def launch(*words, env=None, **options):
     """Start Python as a process of its own, with the toy environments on its path."""
     variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (env or {})

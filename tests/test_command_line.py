@@ -7,7 +7,8 @@ import pytest
 import dice_sac
 import ppo_b_atari
 import ppo_discrete
-from helpers import ALL, DICE, ON_POLICY, VECTOR, each, flags, saved, tiny, train
+from benchmarks.studies import flags
+from helpers import ALL, DICE, ON_POLICY, VECTOR, each, saved, tiny, train
 
 
 def assert_refused(outcome, *names):

@@ -12,7 +12,8 @@ import torch
 
 import dice_sac
 import ppo_discrete
-from helpers import ALL, VECTOR, curve, each, flags, launch, same_state, saved, tiny, train
+from benchmarks.studies import flags
+from helpers import ALL, VECTOR, curve, each, launch, same_state, saved, tiny, train
 
 # The script's own main, but saving after every iteration, so that signals often meet a write.
 EAGER_SAVER = """

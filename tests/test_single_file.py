@@ -11,7 +11,8 @@ from pathlib import Path
 
 import ppo_b_atari
 import ppo_discrete
-from helpers import ALL, ROOT, each, flags, run_python, tiny
+from benchmarks.studies import flags
+from helpers import ALL, ROOT, each, run_python, tiny
 
 PER_SCRIPT = {"Args", "Agent", "Team", "Batch", "estimate", "compute_loss", "diagnose", "train"}
 # Names that these scripts define in their own way, and that all the others must agree on.

@@ -1,0 +1,1 @@
+"""Tools that measure the scripts. The scripts know nothing of them."""

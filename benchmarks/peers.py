@@ -1,0 +1,78 @@
+"""Time one peer, or the environments alone, on one of the workloads of speed.py.
+
+It takes our script's settings as JSON, and prints its figures as JSON on the last line.
+"""
+
+import importlib
+import json
+import sys
+import time
+from typing import Any
+
+
+def peer_envs(settings: dict[str, Any]) -> Any:
+    """The peers' usual environments, normalised where ours are."""
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+    env_id, num_envs = settings["env_id"], settings["num_envs"]
+    if "NoFrameskip" in env_id:
+        importlib.import_module("ale_py")
+        return VecFrameStack(make_atari_env(env_id, num_envs), 4)
+    envs = make_vec_env(env_id, num_envs)
+    return VecNormalize(envs) if settings.get("norm_obs") else envs
+
+
+def time_peer(peer: str, settings: dict[str, Any]) -> dict[str, float]:
+    import torch
+
+    library = importlib.import_module({"SB3": "stable_baselines3", "SBX": "sbx"}[peer])
+    torch.set_num_threads(settings["threads"])
+    common = {"env": peer_envs(settings), "seed": 1, "device": "cpu"}
+    layers = {"net_arch": [settings["hidden_size"]] * 2} if "hidden_size" in settings else {}
+    if "learning_starts" in settings:
+        first = settings["learning_starts"] + 100
+        sizes = {name: settings[name] for name in ("learning_starts", "batch_size")}
+        model = library.SAC("MlpPolicy", **common, **sizes, policy_kwargs=layers)
+    else:
+        first = settings["num_envs"] * settings["num_steps"]
+        model = library.PPO(
+            "MlpPolicy" if layers else "CnnPolicy",
+            **common,
+            n_steps=settings["num_steps"],
+            n_epochs=settings["update_epochs"],
+            batch_size=first // settings["num_minibatches"],
+            policy_kwargs=layers,
+        )
+    # As for our scripts, the steady speed leaves out all up to the first update.
+    start = time.monotonic()
+    model.learn(first)
+    warm = time.monotonic()
+    model.learn(settings["total_timesteps"] - first, reset_num_timesteps=False)
+    end = time.monotonic()
+    steps = model.num_timesteps
+    return {"sps": (steps - first) / (end - warm), "seconds": end - start, "first": warm - start}
+
+
+def time_environments(script_name: str, settings: dict[str, Any]) -> dict[str, float]:
+    """Random actions in the script's own vector environment, with no network at all."""
+    script = importlib.import_module(script_name)
+    args = script.Args(**settings)
+    if hasattr(script, "make_games"):
+        envs = script.make_games(args, args.num_envs)
+    else:
+        envs = script.make_envs(args, lambda env: env)
+    envs.reset(seed=1)
+    actions = [envs.action_space.sample() for _ in range(100)]
+    start, steps = time.monotonic(), 0
+    while (seconds := time.monotonic() - start) < 2:
+        for action in actions:
+            envs.step(action)
+        steps += len(actions) * args.num_envs
+    return {"sps": steps / seconds, "seconds": seconds, "first": 0}
+
+
+if __name__ == "__main__":
+    name, text = sys.argv[1:]
+    timer = time_peer if name in ("SB3", "SBX") else time_environments
+    print(json.dumps(timer(name, json.loads(text))))

@@ -1,0 +1,200 @@
+"""Our scripts against Stable-Baselines3 (SB3) and its JAX version (SBX), at equal settings.
+
+    make bench
+
+Every measurement is a process of its own, held to the same cores. The contenders take turns, and
+ratios are taken within a round, because a machine's speed drifts. Run it on an idle Linux machine.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import tyro
+
+from benchmarks.report import markdown
+from benchmarks.studies import ROOT, flags
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    program: str  # One of our scripts, SB3 or SBX.
+    changes: dict[str, Any] = field(default_factory=dict)
+    environments_only: bool = False
+
+
+def ppo(num_envs: int, num_steps: int, epochs: int, minibatches: int) -> dict[str, Any]:
+    names = "num_envs", "num_steps", "update_epochs", "num_minibatches"
+    return dict(zip(names, (num_envs, num_steps, epochs, minibatches), strict=True))
+
+
+SB3, SBX = Contender("SB3", "SB3"), Contender("SBX", "SBX")
+MLP = {"threads": 1, "hidden_size": 64, "norm_obs": True}
+ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantages once a rollout.
+EAGER = ONCE | {"compile": False}
+PLAIN_SAC = {"num_agents": 1, "diversity": False}
+
+# Each workload's settings, and its contenders. The first contender is the baseline.
+WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
+    "cartpole": (
+        MLP | ppo(4, 128, 4, 4) | {"env_id": "CartPole-v1", "total_timesteps": 40 * 512},
+        [
+            SB3,
+            SBX,
+            Contender("ppo_discrete --compile", "ppo_discrete", ONCE),
+            Contender("ppo_discrete", "ppo_discrete", EAGER),
+            Contender("environments alone", "ppo_discrete", environments_only=True),
+        ],
+    ),
+    "cheetah": (
+        MLP | ppo(16, 128, 10, 32) | {"env_id": "HalfCheetah-v5", "total_timesteps": 7 * 2048},
+        [
+            SB3,
+            SBX,
+            Contender("ppo_continuous", "ppo_continuous", ONCE),
+            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE),
+            Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER),
+            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER),
+            Contender("environments alone", "ppo_continuous", environments_only=True),
+        ],
+    ),
+    "pong": (
+        ppo(16, 128, 3, 8)
+        | {"env_id": "PongNoFrameskip-v4", "threads": 2, "total_timesteps": 3 * 2048},
+        [
+            SB3,
+            Contender("ppo_b_atari", "ppo_b_atari"),
+            Contender("ppo_b_atari --precision float32", "ppo_b_atari", {"precision": "float32"}),
+            Contender("environments alone", "ppo_b_atari", environments_only=True),
+        ],
+    ),
+    "team": (
+        MLP | ppo(20, 100, 10, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 10 * 2000},
+        [Contender("ppo_continuous", "ppo_continuous", ONCE), Contender("dice_ppo", "dice_ppo")],
+    ),
+    "sac": (
+        {"env_id": "HalfCheetah-v5", "threads": 1, "num_envs": 1, "hidden_size": 256}
+        | {"batch_size": 256, "learning_starts": 300, "total_timesteps": 900},
+        [
+            SB3,
+            SBX,
+            Contender("dice_sac as plain SAC", "dice_sac", PLAIN_SAC),
+            Contender(
+                "the same, --precision float32", "dice_sac", PLAIN_SAC | {"precision": "float32"}
+            ),
+        ],
+    ),
+}
+
+
+def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
+    """Steady steps a second, peak megabytes, and the seconds spent on anything but steady work."""
+    settings = settings | contender.changes
+    ours = contender not in (SB3, SBX) and not contender.environments_only
+    if ours:
+        words = [contender.program, *flags(settings), "--device", "cpu", "--run-dir", "run"]
+    else:
+        words = ["benchmarks.peers", contender.program, json.dumps(settings)]
+    cores = sorted(os.sched_getaffinity(0))[: settings["threads"]]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        start = time.monotonic()
+        process = subprocess.Popen(
+            [sys.executable, "-m", *words],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(len(cores))},
+            stdout=log,
+            stderr=log,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.monotonic() - start
+        log.seek(0)
+        output = log.read()
+        if status:
+            sys.exit(f"{contender.label} failed:\n{output}")
+        result = json.loads(
+            Path(folder, "run/result.json").read_text() if ours else output.splitlines()[-1]
+        )
+    if ours:
+        sac = "learning_starts" in settings
+        first = (
+            settings["learning_starts"] + 100
+            if sac
+            else settings["num_envs"] * settings["num_steps"]
+        )
+        result["first"] = result["seconds"] - (result["steps"] - first) / result["sps"]
+    return {
+        "sps": result["sps"],
+        "memory": usage.ru_maxrss / 1024,
+        "start_up": wall - result["seconds"],
+        "first": result["first"],
+    }
+
+
+def race(workload: str, rounds: int) -> str:
+    settings, contenders = WORKLOADS[workload]
+    results: dict[str, list[dict[str, float]]] = {x.label: [] for x in contenders}
+    for _ in range(rounds):
+        for contender in contenders:
+            results[contender.label].append(measure(contender, settings))
+            print(workload, contender.label, results[contender.label][-1], file=sys.stderr)
+
+    baselines = [x.label for x in contenders if x in (contenders[0], SBX)]
+    rows = []
+    for label, runs in results.items():
+        ratios = [
+            median(
+                run["sps"] / other["sps"] for run, other in zip(runs, results[name], strict=True)
+            )
+            for name in baselines
+        ]
+        sps, memory, start_up = (
+            median(run[key] for run in runs) for key in ("sps", "memory", "start_up")
+        )
+        first = f"{runs[0]['first']:.1f}, then {runs[-1]['first']:.1f}"
+        rows.append(
+            [
+                label,
+                f"{sps:.0f}",
+                *(f"{x:.2f}" for x in ratios),
+                f"{memory:.0f}",
+                f"{start_up:.1f}",
+                first,
+            ]
+        )
+    header = [
+        "Steps/s",
+        *(f"x {name}" for name in baselines),
+        "Peak MB",
+        "Start and exit, s",
+        "First update, s",
+    ]
+    return markdown([workload, *header], rows)
+
+
+def main(workloads: tuple[str, ...] = tuple(WORKLOADS), rounds: int = 3) -> None:
+    """Print a table of medians for each workload.
+
+    Args:
+        workloads: Which to run.
+        rounds: How often each contender runs. The time to the end of the first update, which
+            includes compiling, is given for the first round and for the last.
+    """
+    if rounds < 1 or set(workloads) - set(WORKLOADS):
+        sys.exit(f"error: give one round or more, and workloads among: {', '.join(WORKLOADS)}")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # So that the first round has to compile.
+        for workload in workloads:
+            print(race(workload, rounds), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
