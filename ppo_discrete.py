@@ -920,12 +920,19 @@ class Run(ExitStack):
 
 def plain_settings(args: Args) -> dict[str, Any]:
     """The settings as plain Python values, the only kind that a checkpoint may hold."""
-    try:
-        return json.loads(
-            json.dumps(asdict(replace(args, run_dir=None)), default=lambda x: x.tolist())
-        )
-    except AttributeError:
-        raise RunError("env_kwargs must hold only numbers, strings, lists and dicts.") from None
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, np.generic):
+            return x.item()
+        if type(x) is dict:
+            return dict(map(plain, x.items()))
+        if type(x) in (list, tuple):
+            return type(x)(map(plain, x))
+        if x is None or type(x) in (bool, int, float, str):
+            return x
+        raise RunError(f"env_kwargs cannot be saved with {x!r}. Use numbers, strings and lists.")
+
+    return plain(vars(args) | {"run_dir": None})
 
 
 @functools.cache
@@ -1038,7 +1045,12 @@ def evaluate(
 
 
 def make_evaluation_env(args: Args, render: bool) -> gym.Env:
-    env = make_env(args, render_mode="rgb_array") if render else make_env(args)
+    env = make_env(args)
+    if render:
+        env.close()
+        if "rgb_array" not in env.metadata.get("render_modes", []):
+            raise RunError(f"--video needs the render mode rgb_array. Add it to {args.env_id}.")
+        env = make_env(args, render_mode="rgb_array")
     if env.spec and env.spec.max_episode_steps is None:
         # With no time limit, an agent that goes round in circles would never be done.
         env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
@@ -1082,7 +1094,7 @@ def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
             raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
         try:
             kwargs[key] = literal(ast.parse(text, mode="eval").body)
-        except (SyntaxError, ValueError):
+        except (SyntaxError, TypeError, ValueError):
             if text.startswith(("[", "(", "{")):
                 raise RunError(
                     f"--env-kwargs cannot read {key}={text}. Put a list in quotes."

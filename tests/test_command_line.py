@@ -28,7 +28,11 @@ def test_help(script, command):
 
 @each(ALL)
 def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
-    kwargs = {"max_num_frames_per_episode": 200} if script is ppo_b_atari else {"label": [1, False]}
+    kwargs = (
+        {"max_num_frames_per_episode": 200}
+        if script is ppo_b_atari
+        else {"label": [(1, 2), {3: False}]}
+    )
     settings = tiny(script, kwargs=kwargs, total_timesteps="3.2e1", gamma=0.5, run_dir="run")
     settings.setdefault("env_kwargs", kwargs)
     assert command(script, *flags(settings))[0] == 0
@@ -40,6 +44,8 @@ def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
     assert code == 0 and "over 2 episodes" in said
     assert_refused(command(script, "--evaluate", "run", "--episodes", 0), "--episodes")
     assert_refused(command(script, "--evaluate", "run", "--video", "a.mp4"), "--video", ".gif")
+    if script is not ppo_b_atari:
+        assert_refused(command(script, "--evaluate", "run", "--video", "a.gif"), "rgb_array")
     assert_refused(command(script, "--resume", "run", "--run-dir", "other"), "--run-dir")
 
 
