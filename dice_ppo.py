@@ -8,7 +8,7 @@
 """DiCE: a team of PPO agents that share their experience and are kept diverse.
 
 Each of K agents plays in environments of its own, and all learn from all that was played
-(collaborative exploration). Fed the same data they would grow alike, so each also earns a reward
+(`share`). Fed the same data they would grow alike, so each also earns a reward
 for acting unlike the team (`diversity_reward`), measured against slow copies of the policies
 (`delayed_update`). Task and diversity each give a gradient, through a clip that is safe with other
 agents' samples (`two_side_clip`). The step goes along their bisector (`fuse_gradients`):
@@ -36,6 +36,7 @@ import io
 import json
 import math
 import os
+import random
 import shlex
 import shutil
 import signal
@@ -113,7 +114,7 @@ class Args:
     kl_coef: Weight = 1.0  # The first weight of the KL penalty. 0 takes the penalty away.
     kl_target: Positive = 0.03  # The KL from the collectors that each agent's penalty adapts to.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
-    vf_coef: Weight = 0.5  # Weight of the critic's loss.
+    vf_coef: Weight = 0.5  # Weight of the critic's loss. Its own Adam all but cancels this.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
@@ -205,11 +206,10 @@ def gae(
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
-    carry = gamma * lam * ~ended
-    adv = [torch.zeros_like(delta[0])]
-    for delta_t, carry_t in zip(delta.flip(0), carry.flip(0), strict=True):
-        adv.append(delta_t + carry_t * adv[-1])
-    return torch.stack(adv[1:]).flip(0)
+    adv, carry = list(delta), list(gamma * lam * ~ended)  # Lists index faster than tensors.
+    for t in reversed(range(len(adv) - 1)):
+        adv[t] = adv[t] + carry[t] * adv[t + 1]
+    return torch.stack(adv)
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
@@ -388,8 +388,10 @@ class RewardScaler(nn.Module):
             returns.append(self.running + reward_t)
             self.running.copy_(carry_t * returns[-1])
         self.returns.observe(torch.cat(returns)[:, None])
+        # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
+        spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (reward / (self.returns.var + 1e-8).sqrt()).clamp(-10, 10)
+        return (reward / spread).clamp(-10, 10)
 
 
 class Team(nn.Module):
@@ -398,6 +400,8 @@ class Team(nn.Module):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
         check_team(args)
+        if not args.collaborate and args.num_minibatches > args.batch_size / args.num_agents:
+            raise RunError("--num-minibatches is more than one agent has samples. Lower it.")
         self.size, self.player, space = args.num_agents, args.agent, env.action_space
         self.discrete = isinstance(space, gym.spaces.Discrete)
         self.to_env = DiscreteActions(space) if self.discrete else BoxActions(space)
@@ -412,7 +416,8 @@ class Team(nn.Module):
             torch.full((self.size, 1, spreads), first_log_std(outputs, args))
         )
         self.critic = TeamMLP(inputs, 1, args, last_gain=1.0)
-        self.diversity_critic = TeamMLP(inputs, 1, args, last_gain=0.01)  # For the ablation only.
+        if args.diversity_value_network:
+            self.diversity_critic = TeamMLP(inputs, 1, args, last_gain=0.01)
         self.kl_coef = nn.Buffer(torch.full((self.size, 1), float(args.kl_coef)))
         self.best = nn.Buffer(torch.tensor(0))  # The agent with the highest recent return.
 
@@ -422,14 +427,15 @@ class Team(nn.Module):
         return Categorical(out) if self.discrete else Gaussian(out, self.log_std.expand_as(out))
 
     def target_outputs(self, obs: Tensor) -> Tensor:
-        """Every slow copy's output at every agent's observations: (K, B, D) -> (K, K, B, A)."""
-        everyones = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, K * B, D)
-        return self.target_actor(everyones).unflatten(1, obs.shape[:2])
+        """Every slow copy's output at R rows of observations: (R, B, D) -> (K, R, B, A)."""
+        all_rows = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, R * B, D)
+        return self.target_actor(all_rows).unflatten(1, obs.shape[:2])
 
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the likeliest, unless `sample`."""
-        features = torch.as_tensor(self.features(obs), device=self.best.device)
+        check_finite("observation", obs := self.features(obs))
+        features = torch.as_tensor(obs, device=self.best.device)
         policy = self.policy(self.normaliser(features).expand(self.size, 1, -1))
         likeliest = policy.logits.argmax(-1) if self.discrete else policy.mean
         actions = (policy.sample() if sample else likeliest).view(self.size, -1)
@@ -442,7 +448,7 @@ Agent = Team  # What `load` builds.
 class TeamAdam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
-    m = running mean of g,  v = running mean of g^2,  weights -= lr * m / (sqrt(v) + eps)
+    weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
 
     Every weight tensor starts with the dimension K, and gradients have one row for each agent.
     """
@@ -517,7 +523,9 @@ class GridFeatures(Features):
 
 def features_of(space: gym.Space) -> Features:
     if isinstance(space, gym.spaces.Dict) and type(space.get("mission")).__name__ == "MissionSpace":
-        return GridFeatures(space)
+        *sides, channels = space["image"].shape or (0,)
+        if channels == 3 and max(sides) < 24:  # MiniGrid's cell codes, and not a wrapper's pixels.
+            return GridFeatures(space)
     return Features(space)
 
 
@@ -583,15 +591,23 @@ def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.Vect
     """N wrapped environments that step together, and restart by themselves."""
     trainer = os.getpid()
 
-    def make() -> gym.Env:
+    def make(seed: int) -> gym.Env:
         if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            seed_everything(seed)
         return wrap(make_env(args))
 
+    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    return vector_env(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+
+def reset_envs(envs: gym.vector.VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    obs, info = envs.reset(seed=seeds)
+    check_finite("observation", obs)
+    return obs, info
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -633,93 +649,107 @@ def collect(
         features = team.normaliser(torch.as_tensor(obs, device=device))
         policy = team.policy(features.unflatten(0, (team.size, -1)))  # Each acts in its own N / K.
         action = policy.sample().view(envs.num_envs, -1).cpu().numpy()  # (N, A)
-        new_obs, _, *outcome = step_envs(envs, team.to_env(action))
-        steps.append((obs, action, *outcome))
-        obs = new_obs
+        restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, team.to_env(action))
+        steps.append((obs, action, reward, next_obs, terminated, ended))
+        obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
     columns = (torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True))
     return Rollout(*columns), obs
 
 
-class Batch(NamedTuple):
-    """Samples to learn from, in one row for each agent."""
+class Samples(NamedTuple):
+    """Samples as their collectors judged them, in one row for each agent."""
 
     obs: Tensor  # (K, B, D), normalised
+    next_obs: Tensor  # (K, B, D)
+    terminated: Tensor  # (K, B)
+    ended: Tensor  # (K, B)
     action: Tensor  # (K, B, A), or (K, B) if discrete
     old_output: Tensor  # (K, B, A): the collector's mean or logits...
     old_log_std: Tensor  # (K, B, A)
     old_log_prob: Tensor  # (K, B): ...and how likely it found each action.
     adv: Tensor  # (K, B), by the collector's critic, which knows those states best.
     target: Tensor  # (K, B): the return that the critic should have predicted.
-    old_value: Tensor  # (K, B). From here down, by the agent that learns.
+
+
+class Batch(NamedTuple):
+    """What each agent learns from: the fields of Samples that it needs, and its own estimates."""
+
+    obs: Tensor
+    action: Tensor
+    old_output: Tensor
+    old_log_std: Tensor
+    old_log_prob: Tensor
+    adv: Tensor
+    target: Tensor
+    old_value: Tensor  # (K, B), by the learner's critic.
     diversity: Tensor  # (K, B): the diversity reward.
     diversity_adv: Tensor  # (K, B)
     diversity_target: Tensor  # (K, B)
 
 
-def standardise(x: Tensor) -> Tensor:
-    return (x - x.mean(-1, keepdim=True)) / (x.std(-1, correction=0, keepdim=True) + 1e-8)
+def gae_by_row(columns: tuple[Tensor, ...], lam: float, args: Args) -> Tensor:
+    """`gae` for rows (K, B), each of which holds several environments' T steps, end to end."""
+    reward, value, next_value, terminated, ended = (
+        x.reshape(-1, args.num_steps).T for x in columns
+    )
+    adv = gae(reward, value, next_value, terminated, ended, args.gamma, lam)  # (T, environments)
+    return adv.T.reshape(args.num_agents, -1)
 
 
 @torch.no_grad()
-def estimate(team: Team, rollout: Rollout, args: Args) -> Batch:
-    """Judge each action of the rollout, for the task and for diversity."""
-
-    def share(x: Tensor) -> Tensor:
-        """Collaborative exploration: (K, B / K, ...) -> (K, B, ...), all samples for each agent."""
-        return x.flatten(0, 1).expand(team.size, -1, *x.shape[2:]) if args.collaborate else x
-
-    def gae_by_agent(*columns: Tensor, lam: float) -> Tensor:
-        """GAE on rows (K, B), each of which is several environments' T steps, end to end."""
-        reward, value, next_value, terminated, ended = (
-            x.reshape(-1, args.num_steps).T for x in columns
-        )
-        return gae(reward, value, next_value, terminated, ended, args.gamma, lam).T.reshape(
-            team.size, -1
-        )
-
-    # The task: each agent judges what it collected. (T, N, ...) -> (K, B / K, ...)
-    own = (x.transpose(0, 1).reshape(team.size, -1, *x.shape[2:]) for x in rollout)
-    obs, action, reward, next_obs, terminated, ended = own
+def judge_task(team: Team, rollout: Rollout, args: Args) -> Samples:
+    """Each agent judges the actions that it took itself: (T, N, ...) -> (K, B / K, ...)."""
+    rows = (x.transpose(0, 1).reshape(team.size, -1, *x.shape[2:]) for x in rollout)
+    obs, action, reward, next_obs, terminated, ended = rows
     action = action.squeeze(-1) if team.discrete else action
-    old = team.policy(obs)
     value, next_value = team.critic(obs).squeeze(-1), team.critic(next_obs).squeeze(-1)
-    adv = gae_by_agent(reward, value, next_value, terminated, ended, lam=args.gae_lambda)
-    old_log_std = team.log_std.repeat(1, obs.shape[1], 1)
-    collected = action, old[0], old_log_std, old.log_prob(action), adv, value + adv
-    action, old_output, old_log_std, old_log_prob, adv, target = map(share, collected)
+    adv = gae_by_row((reward, value, next_value, terminated, ended), args.gae_lambda, args)
+    policy = team.policy(obs)
+    return Samples(
+        obs,
+        next_obs,
+        terminated,
+        ended,
+        action,
+        old_output=policy.logits if team.discrete else policy.mean,
+        old_log_std=team.log_std.repeat(1, obs.shape[1], 1),
+        old_log_prob=policy.log_prob(action),
+        adv=adv,
+        target=value + adv,
+    )
 
-    # Diversity: each agent measures itself against the targets, at all the states it learns from.
-    target_outputs = team.target_outputs(obs)
-    if args.collaborate:
-        target_outputs = target_outputs.flatten(1, 2)[:, None]  # (K, 1, B, A)
-    obs, next_obs, terminated, ended = map(share, (obs, next_obs, terminated, ended))
-    diversity = diversity_reward(team.actor(obs), target_outputs)  # (K, B)
+
+def share(own: Samples) -> Samples:
+    """Collaborative exploration: every row gets all the samples, (K, B / K, ...) -> (K, B, ...)."""
+    return Samples(*(x.flatten(0, 1).expand(len(x), -1, *x.shape[2:]) for x in own))
+
+
+@torch.no_grad()
+def judge_diversity(team: Team, samples: Samples, args: Args) -> Batch:
+    """Each agent measures itself against the slow copies, at all the states that it learns from."""
+    obs, next_obs, terminated, ended, action, old_output, old_log_std, old_log_prob, adv, target = (
+        samples
+    )
+    states = obs[:1] if args.collaborate else obs  # Shared rows are all alike: one look will do.
+    reward = diversity_reward(team.actor(obs), team.target_outputs(states))  # (K, B)
     if args.diversity_value_network:
-        baseline, next_baseline = (team.diversity_critic(x).squeeze(-1) for x in (obs, next_obs))
+        value, next_value = (team.diversity_critic(x).squeeze(-1) for x in (obs, next_obs))
         lam = args.gae_lambda
     else:  # With no baseline and lambda 1, GAE is the plain discounted sum.
-        baseline, next_baseline, lam = torch.zeros_like(diversity), torch.zeros_like(diversity), 1
-    diversity_adv = gae_by_agent(diversity, baseline, next_baseline, terminated, ended, lam=lam)
-    diversity_target = baseline + diversity_adv
+        value, next_value, lam = torch.zeros_like(reward), torch.zeros_like(reward), 1
+    diversity_adv = gae_by_row((reward, value, next_value, terminated, ended), lam, args)
+    diversity_target = value + diversity_adv
 
     if args.center_diversity:
         diversity_adv = diversity_adv - diversity_adv.mean(-1, keepdim=True)
     if args.norm_adv:
         adv, diversity_adv = standardise(adv), standardise(diversity_adv)
-    old_value = team.critic(obs).squeeze(-1)
-    return Batch(
-        obs,
-        action,
-        old_output,
-        old_log_std,
-        old_log_prob,
-        adv,
-        target,
-        old_value,
-        diversity,
-        diversity_adv,
-        diversity_target,
-    )
+    task = obs, action, old_output, old_log_std, old_log_prob, adv, target
+    return Batch(*task, team.critic(obs).squeeze(-1), reward, diversity_adv, diversity_target)
+
+
+def standardise(x: Tensor) -> Tensor:
+    return (x - x.mean(-1, keepdim=True)) / (x.std(-1, correction=0, keepdim=True) + 1e-8)
 
 
 def actor_losses(team: Team, batch: Batch, args: Args) -> dict[str, Tensor]:
@@ -795,12 +825,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
     with Run(args, checkpoint, auto_device="cpu") as run:
         with make_env(args) as env:
             team = Team(env, args).to(run.device)
-        check_rollout(args, floats=6 * (team.features.size + team.size * args.hidden_size) + 100)
-        samples = args.batch_size if args.collaborate else args.batch_size // team.size
-        if args.num_minibatches > samples:
-            raise RunError(
-                f"--num-minibatches is more than an agent's {samples} samples. Lower it."
-            )
+        check_rollout(args, team)
         envs = make_envs(args, lambda env: FlatEnv(env, team.features))
         critics = (
             [team.critic, team.diversity_critic] if args.diversity_value_network else [team.critic]
@@ -823,8 +848,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             reward_scaler=scale_rewards,
         )
 
-        obs, _ = envs.reset(seed=run.env_seeds)
-        check_finite("observation", obs)
+        obs, _ = reset_envs(envs, run.env_seeds)
         for iteration in range(run.steps // args.batch_size, args.num_iterations):
             if args.anneal_lr:
                 for adam in actor_adam, critic_adam:
@@ -838,13 +862,14 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
                 reward=scale_rewards(raw.reward, raw.ended) if args.norm_reward else raw.reward,
             )
 
-            # 2. Estimate the advantages, and share the samples.
-            batch = estimate(team, rollout, args)
+            # 2. Estimate the task's advantages, share the samples, and estimate diversity on them.
+            own = judge_task(team, rollout, args)
+            batch = judge_diversity(team, share(own) if args.collaborate else own, args)
 
             # 3. Update, on every sample once in each epoch.
             cosine = torch.zeros(team.size, device=run.device)
             for _ in range(args.update_epochs):
-                order = torch.randperm(samples, device=run.device)
+                order = torch.randperm(batch.obs.shape[1], device=run.device)
                 for rows in order.tensor_split(args.num_minibatches):
                     cosine += fast_update(team, actor_adam, critic_adam, batch, rows, args)
 
@@ -880,10 +905,10 @@ def check_settings(args: Args) -> None:
                 raise RunError(f"{flag} must be {rule}, not {value}.")
 
 
-def check_rollout(args: Args, floats: float) -> None:
-    """Refuse a rollout that cannot work. Learning from one sample takes about `floats` numbers."""
+def check_rollout(args: Args, agent: Agent) -> None:
+    """Refuse a rollout that cannot work."""
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    check_memory(4 * floats * args.batch_size, rollout)
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout)
     if args.total_timesteps < args.batch_size:
         raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
     if args.num_minibatches > args.batch_size:
@@ -900,6 +925,11 @@ def check_team(args: Args) -> None:
     check_memory(
         250 * args.num_agents * args.hidden_size**2, "a team of this --num-agents and --hidden-size"
     )
+
+
+def bytes_per_sample(agent: Agent, args: Args) -> float:
+    """About what a sample takes at the peak, with its copies and the networks' work on it."""
+    return 400 + 24 * agent.size * (agent.features.size + args.hidden_size)
 
 
 def check_memory(size: float, what: str) -> None:
@@ -960,6 +990,13 @@ def make_env(args: Args, **options: Any) -> gym.Env:
         ) from error
 
 
+def seed_everything(seed: int) -> None:
+    """Torch's generator is for the agent. The other two are for environments that rely on them."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """The function as one compiled graph, or as it is if the tools to compile it are missing."""
     cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
@@ -1012,7 +1049,7 @@ class TeamScoreboard(nn.Module):
 
     def __init__(self, team: Team, num_envs: int) -> None:
         super().__init__()
-        self.best = team.best
+        self.best = nn.Buffer(team.best, persistent=False)  # The very memory of the team's own.
         self.boards = [Scoreboard(num_envs // team.size) for _ in range(team.size)]
         self.saved = nn.ModuleList(self.boards)
 
@@ -1061,7 +1098,7 @@ class Run(ExitStack):
         torch.set_num_threads(args.threads)
         # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
-        torch.manual_seed(int(self.rng.integers(2**31)))
+        seed_everything(int(self.rng.integers(2**31)))
 
     def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
@@ -1101,7 +1138,10 @@ class Run(ExitStack):
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
         outputs = "checkpoint.pt", "result.json", "events.out.*"
-        if not self.checkpoint and any(any(folder.glob(output)) for output in outputs):
+        taken = any(any(folder.glob(output)) for output in outputs)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
+            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
+        if taken and not self.checkpoint:
             raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
@@ -1180,7 +1220,7 @@ def plain_settings(args: Args) -> dict[str, Any]:
     def plain(x: Any) -> Any:
         if isinstance(x, np.generic):
             return x.item()
-        if type(x) is dict:
+        if type(x) is dict and not any(isinstance(key, tuple) for key in x):
             return dict(map(plain, x.items()))
         if type(x) in (list, tuple):
             return type(x)(map(plain, x))
@@ -1281,7 +1321,7 @@ def evaluate(
     args, _ = read_checkpoint(run_dir, **changes)
     agent = load(run_dir, **changes)
     torch.set_num_threads(args.threads)
-    torch.manual_seed(args.seed)
+    seed_everything(args.seed)
     returns = []
     with closing(make_evaluation_env(args, render=bool(video))) as env:
         for episode in range(episodes):

@@ -37,6 +37,7 @@ import io
 import json
 import math
 import os
+import random
 import shlex
 import shutil
 import signal
@@ -291,9 +292,10 @@ class Team(nn.Module):
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the central one, unless `sample`."""
-        features = torch.as_tensor(self.features(obs), device=self.best.device)
+        check_finite("observation", obs := self.features(obs))
+        features = torch.as_tensor(obs, device=self.best.device)
         mean, log_std = self.policy(features.expand(self.size, 1, -1))
-        actions, _ = squash(mean, log_std, sample * torch.randn_like(mean))
+        actions = squash(mean, log_std, torch.randn_like(mean))[0] if sample else mean.tanh()
         return self.to_env(
             actions[self.best if self.player is None else self.player][0].cpu().numpy()
         )
@@ -305,7 +307,7 @@ Agent = Team  # What `load` builds.
 class TeamAdam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
-    m = running mean of g,  v = running mean of g^2,  weights -= lr * m / (sqrt(v) + eps)
+    weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
 
     Every weight tensor starts with the dimension K, and gradients have one row for each agent.
     """
@@ -405,15 +407,23 @@ def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.Vect
     """N wrapped environments that step together, and restart by themselves."""
     trainer = os.getpid()
 
-    def make() -> gym.Env:
+    def make(seed: int) -> gym.Env:
         if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            seed_everything(seed)
         return wrap(make_env(args))
 
+    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    return vector_env(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+
+def reset_envs(envs: gym.vector.VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    obs, info = envs.reset(seed=seeds)
+    check_finite("observation", obs)
+    return obs, info
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -523,6 +533,7 @@ def update(
 ) -> dict[str, Tensor]:
     """One gradient step of every agent. With --compile, all of it is a single graph."""
     losses = compute_losses(team, batch, noise, args)
+    # The critics and the temperature share no weights, so one sum and one Adam serve them all.
     critic_loss = losses["qf_loss"] + losses["alpha_loss"] + losses.get("diversity_qf_loss", 0)
     critic_grad = critic_adam.gradient(critic_loss)
     grad = actor_adam.gradient(losses["actor_loss"])  # (K, P)
@@ -542,7 +553,7 @@ def update(
 def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, dict[str, Any]]:
     """Train a team. Returns it, and the results that the run's result.json holds."""
     with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
-        check_budget(args)
+        check_budget(args, run.steps)
         with make_env(args) as env:
             team = Team(env, args).to(run.device)
         replay = Replay(team, args)
@@ -555,8 +566,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
         scores = TeamScoreboard(team, args.num_envs)
         run.start(envs, scores, agent=team, actor_adam=actor_adam, critic_adam=critic_adam)
 
-        obs, _ = envs.reset(seed=run.env_seeds)
-        check_finite("observation", obs)
+        obs, _ = reset_envs(envs, run.env_seeds)
         losses: dict[str, Tensor] = {}
         rewards, ends, updates = [], [], 0
         for step in range(run.steps // args.num_envs + 1, args.num_steps + 1):
@@ -567,9 +577,11 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
                 action = team.explore(obs)
                 if not np.isfinite(action).all():
                     raise diverged(run.steps)
-            new_obs, _, reward, next_obs, terminated, ended = step_envs(envs, team.to_env(action))
+            restarted_obs, _, reward, next_obs, terminated, ended = step_envs(
+                envs, team.to_env(action)
+            )
             replay.add(obs, action, reward, next_obs, terminated)
-            obs = new_obs
+            obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
 
             # 2. Update. Checkpoints hold no replay, so a resumed run too waits for it to fill.
             while updates < int(
@@ -611,7 +623,7 @@ def check_settings(args: Args) -> None:
                 raise RunError(f"{flag} must be {rule}, not {value}.")
 
 
-def check_budget(args: Args) -> None:
+def check_budget(args: Args, steps_done: int) -> None:
     """Refuse settings under which nothing would be learned."""
     if not 0 < args.update_rate < math.inf:
         raise RunError(f"--updates-per-step must be finite and above 0, not {args.update_rate}.")
@@ -620,6 +632,8 @@ def check_budget(args: Args) -> None:
             f"--total-timesteps {args.total_timesteps:.0f} leaves no update after "
             f"--learning-starts {args.learning_starts}. Raise the first or lower the second."
         )
+    if steps_done and 0 < args.final_step - steps_done <= args.learning_starts:
+        print("All the steps left go to refilling the replay. To learn, raise --total-timesteps.")
     if args.buffer_size < args.num_envs:
         raise RunError(f"--buffer-size must be at least --num-envs, which is {args.num_envs}.")
     check_memory(100 * args.num_agents * args.batch_size * args.hidden_size, "this --batch-size")
@@ -695,6 +709,13 @@ def make_env(args: Args, **options: Any) -> gym.Env:
         ) from error
 
 
+def seed_everything(seed: int) -> None:
+    """Torch's generator is for the agent. The other two are for environments that rely on them."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """The function as one compiled graph, or as it is if the tools to compile it are missing."""
     cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
@@ -747,7 +768,7 @@ class TeamScoreboard(nn.Module):
 
     def __init__(self, team: Team, num_envs: int) -> None:
         super().__init__()
-        self.best = team.best
+        self.best = nn.Buffer(team.best, persistent=False)  # The very memory of the team's own.
         self.boards = [Scoreboard(num_envs // team.size) for _ in range(team.size)]
         self.saved = nn.ModuleList(self.boards)
 
@@ -796,7 +817,7 @@ class Run(ExitStack):
         torch.set_num_threads(args.threads)
         # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
-        torch.manual_seed(int(self.rng.integers(2**31)))
+        seed_everything(int(self.rng.integers(2**31)))
 
     def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
@@ -836,7 +857,10 @@ class Run(ExitStack):
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
         outputs = "checkpoint.pt", "result.json", "events.out.*"
-        if not self.checkpoint and any(any(folder.glob(output)) for output in outputs):
+        taken = any(any(folder.glob(output)) for output in outputs)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
+            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
+        if taken and not self.checkpoint:
             raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
@@ -915,7 +939,7 @@ def plain_settings(args: Args) -> dict[str, Any]:
     def plain(x: Any) -> Any:
         if isinstance(x, np.generic):
             return x.item()
-        if type(x) is dict:
+        if type(x) is dict and not any(isinstance(key, tuple) for key in x):
             return dict(map(plain, x.items()))
         if type(x) in (list, tuple):
             return type(x)(map(plain, x))
@@ -1016,7 +1040,7 @@ def evaluate(
     args, _ = read_checkpoint(run_dir, **changes)
     agent = load(run_dir, **changes)
     torch.set_num_threads(args.threads)
-    torch.manual_seed(args.seed)
+    seed_everything(args.seed)
     returns = []
     with closing(make_evaluation_env(args, render=bool(video))) as env:
         for episode in range(episodes):

@@ -32,6 +32,7 @@ import io
 import json
 import math
 import os
+import random
 import shlex
 import shutil
 import signal
@@ -148,11 +149,10 @@ def gae(
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
-    carry = gamma * lam * ~ended
-    adv = [torch.zeros_like(delta[0])]
-    for delta_t, carry_t in zip(delta.flip(0), carry.flip(0), strict=True):
-        adv.append(delta_t + carry_t * adv[-1])
-    return torch.stack(adv[1:]).flip(0)
+    adv, carry = list(delta), list(gamma * lam * ~ended)  # Lists index faster than tensors.
+    for t in reversed(range(len(adv) - 1)):
+        adv[t] = adv[t] + carry[t] * adv[t + 1]
+    return torch.stack(adv)
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
@@ -184,14 +184,13 @@ def barrier_objective(
 
 def root_distance(log_p: Tensor, log_q: Tensor) -> Tensor:
     """(sqrt(p) - sqrt(q))^2, from the logarithms of two probabilities or densities."""
+    return (safe_exp(log_p / 2) - safe_exp(log_q / 2)).square()
 
-    def root(log_x: Tensor) -> Tensor:
-        # sqrt(x) = exp(ln x / 2). Far out, exp would overflow or lose its gradient, so there it
-        # goes on along its tangent.
-        inner = (log_x / 2).clamp(-10, 10)
-        return inner.exp() * (1 + (log_x / 2 - inner))
 
-    return (root(log_p) - root(log_q)).square()
+def safe_exp(x: Tensor) -> Tensor:
+    """exp(x) from -10 to 10. Beyond, where it would overflow or lose its gradient, its tangent."""
+    inner = x.clamp(-10, 10)
+    return inner.exp() * (1 + (x - inner))
 
 
 def slack_statistics(slack: Tensor) -> dict[str, Tensor]:
@@ -311,7 +310,7 @@ class Agent(nn.Module):
 class Adam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
-    m = running mean of g,  v = running mean of g^2,  weights -= lr * m / (sqrt(v) + eps)
+    weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
     """
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
@@ -500,7 +499,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
     with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
         with make_env(args) as env:
             agent = Agent(env, args).to(run.device)
-        check_rollout(args, floats=math.prod(agent.frame_shape) * (0.5 + 4 / args.num_minibatches))
+        check_rollout(args, agent)
         envs = make_games(args, args.num_envs)
         adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
         alpha = torch.ones((), device=run.device)
@@ -555,14 +554,19 @@ def check_settings(args: Args) -> None:
                 raise RunError(f"{flag} must be {rule}, not {value}.")
 
 
-def check_rollout(args: Args, floats: float) -> None:
-    """Refuse a rollout that cannot work. Learning from one sample takes about `floats` numbers."""
+def check_rollout(args: Args, agent: Agent) -> None:
+    """Refuse a rollout that cannot work."""
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    check_memory(4 * floats * args.batch_size, rollout)
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout)
     if args.total_timesteps < args.batch_size:
         raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
     if args.num_minibatches > args.batch_size:
         raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
+
+
+def bytes_per_sample(agent: Agent, args: Args) -> float:
+    """About what a sample takes at the peak, with its copies and the networks' work on it."""
+    return math.prod(agent.frame_shape) * (2 + 16 / args.num_minibatches)
 
 
 def check_memory(size: float, what: str) -> None:
@@ -626,6 +630,13 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     if not args.env_kwargs.get("grayscale", True):
         raise RunError("the network takes grey frames. Leave grayscale out of --env-kwargs.")
     return Game(args, **options)
+
+
+def seed_everything(seed: int) -> None:
+    """Torch's generator is for the agent. The other two are for environments that rely on them."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -698,7 +709,7 @@ class Run(ExitStack):
         torch.set_num_threads(args.threads)
         # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
-        torch.manual_seed(int(self.rng.integers(2**31)))
+        seed_everything(int(self.rng.integers(2**31)))
 
     def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
@@ -738,7 +749,10 @@ class Run(ExitStack):
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
         outputs = "checkpoint.pt", "result.json", "events.out.*"
-        if not self.checkpoint and any(any(folder.glob(output)) for output in outputs):
+        taken = any(any(folder.glob(output)) for output in outputs)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
+            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
+        if taken and not self.checkpoint:
             raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
@@ -817,7 +831,7 @@ def plain_settings(args: Args) -> dict[str, Any]:
     def plain(x: Any) -> Any:
         if isinstance(x, np.generic):
             return x.item()
-        if type(x) is dict:
+        if type(x) is dict and not any(isinstance(key, tuple) for key in x):
             return dict(map(plain, x.items()))
         if type(x) in (list, tuple):
             return type(x)(map(plain, x))
@@ -918,7 +932,7 @@ def evaluate(
     args, _ = read_checkpoint(run_dir, **changes)
     agent = load(run_dir, **changes)
     torch.set_num_threads(args.threads)
-    torch.manual_seed(args.seed)
+    seed_everything(args.seed)
     returns = []
     with closing(make_evaluation_env(args, render=bool(video))) as env:
         for episode in range(episodes):

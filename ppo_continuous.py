@@ -31,6 +31,7 @@ import io
 import json
 import math
 import os
+import random
 import shlex
 import shutil
 import signal
@@ -148,11 +149,10 @@ def gae(
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
-    carry = gamma * lam * ~ended
-    adv = [torch.zeros_like(delta[0])]
-    for delta_t, carry_t in zip(delta.flip(0), carry.flip(0), strict=True):
-        adv.append(delta_t + carry_t * adv[-1])
-    return torch.stack(adv[1:]).flip(0)
+    adv, carry = list(delta), list(gamma * lam * ~ended)  # Lists index faster than tensors.
+    for t in reversed(range(len(adv) - 1)):
+        adv[t] = adv[t] + carry[t] * adv[t + 1]
+    return torch.stack(adv)
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
@@ -301,8 +301,10 @@ class RewardScaler(nn.Module):
             returns.append(self.running + reward_t)
             self.running.copy_(carry_t * returns[-1])
         self.returns.observe(torch.cat(returns)[:, None])
+        # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
+        spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (reward / (self.returns.var + 1e-8).sqrt()).clamp(-10, 10)
+        return (reward / spread).clamp(-10, 10)
 
 
 class Agent(nn.Module):
@@ -333,7 +335,8 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the likeliest, unless `sample`."""
-        features = torch.as_tensor(self.features(obs), device=self.log_std.device)
+        check_finite("observation", obs := self.features(obs))
+        features = torch.as_tensor(obs, device=self.log_std.device)
         policy = self.policy(self.normaliser(features))
         return self.to_env((policy.sample() if sample else policy.mean).cpu().numpy())
 
@@ -341,7 +344,7 @@ class Agent(nn.Module):
 class Adam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
-    m = running mean of g,  v = running mean of g^2,  weights -= lr * m / (sqrt(v) + eps)
+    weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
     """
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
@@ -431,15 +434,23 @@ def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.Vect
     """N wrapped environments that step together, and restart by themselves."""
     trainer = os.getpid()
 
-    def make() -> gym.Env:
+    def make(seed: int) -> gym.Env:
         if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            seed_everything(seed)
         return wrap(make_env(args))
 
+    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
     vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
     # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env([make] * args.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    return vector_env(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+
+def reset_envs(envs: gym.vector.VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    obs, info = envs.reset(seed=seeds)
+    check_finite("observation", obs)
+    return obs, info
 
 
 def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
@@ -481,9 +492,11 @@ def collect(
         # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
         policy = agent.policy(agent.normaliser(torch.as_tensor(obs, device=device)))
         action = policy.sample().cpu().numpy()  # (N, A)
-        new_obs, _, *outcome = step_envs(envs, agent.to_env(action))
-        steps.append((obs, action, *outcome))
-        obs = new_obs
+        restarted_obs, _, reward, next_obs, terminated, ended = step_envs(
+            envs, agent.to_env(action)
+        )
+        steps.append((obs, action, reward, next_obs, terminated, ended))
+        obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
     columns = (torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True))
     return Rollout(*columns), obs
 
@@ -502,15 +515,15 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def estimate(agent: Agent, rollout: Rollout, old: Gaussian, args: Args) -> Batch:
-    """Judge each action of the rollout with the critic. `old` is the policy that played."""
+def estimate(agent: Agent, rollout: Rollout, old: Gaussian, old_value: Tensor, args: Args) -> Batch:
+    """Judge each action of the rollout with the critic. `old` is the agent as it played."""
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
     target = value + adv
     if args.norm_adv:
         adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
-    columns = obs, action, old.mean, old.log_std, old.log_prob(action), value, adv, target
+    columns = obs, action, old.mean, old.log_std, old.log_prob(action), old_value, adv, target
     return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
 
 
@@ -560,7 +573,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
     with Run(args, checkpoint, auto_device="cpu") as run:
         with make_env(args) as env:
             agent = Agent(env, args).to(run.device)
-        check_rollout(args, floats=6 * agent.features.size + 4 * args.hidden_size + 100)
+        check_rollout(args, agent)
         envs = make_envs(args, lambda env: FlatEnv(env, agent.features))
         adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
         scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
@@ -569,8 +582,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
             envs, Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards
         )
 
-        obs, _ = envs.reset(seed=run.env_seeds)
-        check_finite("observation", obs)
+        obs, _ = reset_envs(envs, run.env_seeds)
         for iteration in range(run.steps // args.batch_size, args.num_iterations):
             if args.anneal_lr:
                 adam.lr.fill_(args.learning_rate * (1 - iteration / args.num_iterations))
@@ -582,12 +594,17 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
                 next_obs=agent.normaliser(raw.next_obs),
                 reward=scale_rewards(raw.reward, raw.ended) if args.norm_reward else raw.reward,
             )
-            old = Gaussian(*(x.detach().clone() for x in agent.policy(rollout.obs)))
+            with torch.no_grad():
+                mean, log_std = agent.policy(rollout.obs)
+                old = Gaussian(
+                    mean, log_std.clone()
+                )  # A copy: the update changes log_std in place.
+                old_value = agent.value(rollout.obs)
 
             for epoch in range(args.update_epochs):
                 # 2. Estimate the advantages.
                 if epoch == 0 or args.recompute_adv:
-                    batch = estimate(agent, rollout, old, args)
+                    batch = estimate(agent, rollout, old, old_value, args)
 
                 # 3. Update, on every sample once.
                 order = torch.randperm(args.batch_size, device=run.device)
@@ -622,14 +639,19 @@ def check_settings(args: Args) -> None:
                 raise RunError(f"{flag} must be {rule}, not {value}.")
 
 
-def check_rollout(args: Args, floats: float) -> None:
-    """Refuse a rollout that cannot work. Learning from one sample takes about `floats` numbers."""
+def check_rollout(args: Args, agent: Agent) -> None:
+    """Refuse a rollout that cannot work."""
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    check_memory(4 * floats * args.batch_size, rollout)
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout)
     if args.total_timesteps < args.batch_size:
         raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
     if args.num_minibatches > args.batch_size:
         raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
+
+
+def bytes_per_sample(agent: Agent, args: Args) -> float:
+    """About what a sample takes at the peak, with its copies and the networks' work on it."""
+    return 400 + 24 * (agent.features.size + agent.to_env.size + args.hidden_size)
 
 
 def check_memory(size: float, what: str) -> None:
@@ -688,6 +710,13 @@ def make_env(args: Args, **options: Any) -> gym.Env:
             f"cannot make {args.env_id}: {error}\n"
             "Check --env-id and --env-kwargs, and pip install any package named above."
         ) from error
+
+
+def seed_everything(seed: int) -> None:
+    """Torch's generator is for the agent. The other two are for environments that rely on them."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
 
 
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -760,7 +789,7 @@ class Run(ExitStack):
         torch.set_num_threads(args.threads)
         # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
-        torch.manual_seed(int(self.rng.integers(2**31)))
+        seed_everything(int(self.rng.integers(2**31)))
 
     def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
@@ -800,7 +829,10 @@ class Run(ExitStack):
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
         outputs = "checkpoint.pt", "result.json", "events.out.*"
-        if not self.checkpoint and any(any(folder.glob(output)) for output in outputs):
+        taken = any(any(folder.glob(output)) for output in outputs)
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
+            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
+        if taken and not self.checkpoint:
             raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
@@ -879,7 +911,7 @@ def plain_settings(args: Args) -> dict[str, Any]:
     def plain(x: Any) -> Any:
         if isinstance(x, np.generic):
             return x.item()
-        if type(x) is dict:
+        if type(x) is dict and not any(isinstance(key, tuple) for key in x):
             return dict(map(plain, x.items()))
         if type(x) in (list, tuple):
             return type(x)(map(plain, x))
@@ -980,7 +1012,7 @@ def evaluate(
     args, _ = read_checkpoint(run_dir, **changes)
     agent = load(run_dir, **changes)
     torch.set_num_threads(args.threads)
-    torch.manual_seed(args.seed)
+    seed_everything(args.seed)
     returns = []
     with closing(make_evaluation_env(args, render=bool(video))) as env:
         for episode in range(episodes):

@@ -71,11 +71,16 @@ def team_and_rollout(**changes):
     return team, dice_ppo.collect(team, envs, envs.reset(seed=0)[0], args.num_steps)[0], args
 
 
+def estimate(team, rollout, args):
+    own = dice_ppo.judge_task(team, rollout, args)
+    return dice_ppo.judge_diversity(team, dice_ppo.share(own) if args.collaborate else own, args)
+
+
 def learn(team, rollout, args, steps=3):
     team = deepcopy(team)
     actor_adam = dice_ppo.TeamAdam([*team.actor.parameters(), team.log_std], 0.003)
     critic_adam = dice_ppo.TeamAdam(team.critic.parameters(), 0.003)
-    batch = dice_ppo.estimate(team, rollout, args)
+    batch = estimate(team, rollout, args)
     for _ in range(steps):
         dice_ppo.update(
             team, actor_adam, critic_adam, batch, torch.arange(batch.adv.shape[1]), args
@@ -100,7 +105,7 @@ def test_only_collaboration_lets_one_agents_data_move_another(collaborate):
 def test_a_shared_sample_keeps_its_collectors_log_prob_and_advantage():
     team, rollout, args = team_and_rollout()
     team.log_std.data[1] += 1
-    batch = dice_ppo.estimate(team, rollout, args)
+    batch = estimate(team, rollout, args)
     for n in range(4):
         k, rows = n // 2, slice(8 * n, 8 * n + 8)
         obs, action, reward, next_obs, terminated, ended = (x[:, n] for x in rollout)
@@ -121,16 +126,16 @@ def test_diversity_return_is_cut_at_episode_ends(collaborate):
     for network, means in (team.actor, t(1, 4)), (team.target_actor, t(1, 3)):
         network.weights[2].data.zero_()
         network.biases[2].data = means.view(2, 1, 1)
-    batch = dice_ppo.estimate(team, rollout, args)
+    batch = estimate(team, rollout, args)
     sums = t(1.75, 1.5, 1, 1.75, 1.5, 1, 1.5, 1).repeat(4 if collaborate else 2)
     torch.testing.assert_close(batch.diversity_adv, t([2], [5]) * sums)
-    centred = dice_ppo.estimate(team, rollout, replace(args, center_diversity=True))
+    centred = estimate(team, rollout, replace(args, center_diversity=True))
     torch.testing.assert_close(centred.diversity_adv, t([2], [5]) * (sums - sums.mean()))
 
 
 def test_the_two_losses_worked_values():
     team, rollout, args = team_and_rollout(clip_coef=0.2, kl_coef=3)
-    batch = dice_ppo.estimate(team, rollout, args)
+    batch = estimate(team, rollout, args)
     policy, ones = team.policy(batch.obs), torch.ones_like(batch.adv)
     batch = batch._replace(
         old_output=policy.mean + policy.log_std.exp(),  # A KL of 0.5.
@@ -170,7 +175,7 @@ def test_the_diversity_gradient_moves_two_close_agents_apart():
     def play():
         rollout, _ = dice_ppo.collect(team, envs, envs.reset(seed=0)[0], args.num_steps)
         means = team.actor(rollout.obs.view(1, -1, 1).expand(2, -1, -1))
-        return (means[0] - means[1]).square().mean(), dice_ppo.estimate(team, rollout, args)
+        return (means[0] - means[1]).square().mean(), estimate(team, rollout, args)
 
     before, batch = play()
     adam = dice_ppo.TeamAdam([team.actor.biases[2]], 0.05)
@@ -332,3 +337,11 @@ def test_sac_updates_per_step(rate, count, updates):
     calls = updates(dice_sac)
     train(dice_sac, updates_per_step=rate)
     assert len(calls) == count
+
+
+@each(DICE)
+def test_what_a_checkpoint_holds_does_not_depend_on_the_device(script):
+    args = script.Args(**tiny(script))
+    teams = [script.Team(script.make_env(args), args).to(device) for device in ("cpu", "meta")]
+    on_cpu, elsewhere = (script.TeamScoreboard(team, 2).state_dict().keys() for team in teams)
+    assert on_cpu == elsewhere

@@ -175,3 +175,8 @@ def test_reward_scaler_restarts_its_return_with_each_episode():
     returns = np.array([1, 1.5, 1.75] * 2)
     assert near(scaler.returns.mean, [returns.mean()])
     assert near(scaled, [1 / returns.std()] * 4)
+
+
+def test_reward_scaler_keeps_small_differences_between_large_rewards():
+    scaled = ppo_continuous.RewardScaler(1, 0.99)(t([99], [101]), t([1], [1]).bool())
+    assert near(scaled, [4.95, 5.05])

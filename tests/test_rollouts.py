@@ -108,6 +108,7 @@ def test_advantages_are_standardised_and_recomputed_on_request(script, recompute
     first, second = calls[0]["batch"], calls[1]["batch"]
     assert near(torch.stack([first.adv.mean(), first.adv.std(correction=0)]), [0, 1])
     assert torch.equal(first.old_log_prob, second.old_log_prob)
+    assert torch.equal(first.old_value, second.old_value)  # What --clip-vloss stays near.
     assert torch.equal(first.adv, second.adv) != recompute
 
 

@@ -44,6 +44,23 @@ def test_worker_processes_give_the_same_run(script):
     assert same_state(*(agent.state_dict() for agent in agents))
 
 
+@each(ON_POLICY)
+@pytest.mark.parametrize("workers", [False, True])
+def test_environments_that_use_global_generators_are_seeded_too(script, workers, updates):
+    calls = updates(script)
+    for _ in range(2):
+        train(script, "Careless", async_envs=workers, total_timesteps=16, update_epochs=1)
+    first, again = (call["batch"].obs for call in calls)
+    assert torch.equal(first, again) and len(first.unique()) == 16
+
+
+@each(VECTOR)
+def test_a_run_that_never_got_going_does_not_block_its_folder(script):
+    with pytest.raises(OSError, match="a bug"):
+        train(script, "Faulty", {"fault": "raise now", "at": 1}, run_dir="run")
+    assert train(script, "Faulty", run_dir="run")[1]["finished"]
+
+
 @each(VECTOR)
 def test_one_thread_unless_asked(script):
     train(script, threads=2)

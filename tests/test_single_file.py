@@ -15,6 +15,7 @@ from benchmarks.studies import flags
 from helpers import ALL, ROOT, each, run_python, tiny
 
 PER_SCRIPT = {"Args", "Agent", "Team", "Batch", "estimate", "compute_loss", "diagnose", "train"}
+PER_SCRIPT |= {"bytes_per_sample"}
 # Names that these scripts define in their own way, and that all the others must agree on.
 OWN = {
     "ppo_discrete": {"Rollout", "collect"},

@@ -1,5 +1,6 @@
 """Small environments whose right results can be worked out by hand."""
 
+import random
 import time
 
 import gymnasium as gym
@@ -123,6 +124,13 @@ class Shifted(Probe):
         return self.np_random.normal(self.centre, 10, 1)
 
 
+class Careless(Probe):
+    """Draws from the global generators, and not from its own."""
+
+    def observe(self):
+        return np.float32([np.random.random() - random.random()])
+
+
 class Faulty(Counter):
     """A Counter that goes wrong on the `at`-th step of its life, or is just slow."""
 
@@ -163,5 +171,5 @@ class Target(gym.Env):
         return np.float32([0]), float(right), True, False, {}
 
 
-for env in Counter, Probe, Shifted, Faulty, Target:
+for env in Counter, Probe, Shifted, Careless, Faulty, Target:
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
