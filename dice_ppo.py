@@ -90,14 +90,14 @@ class Args:
     num_agents: Count = 5  # The team's size. A lone agent differs only from its own past.
     num_envs: Count = 20  # Environments of the whole team, a multiple of its size.
     num_steps: Count = 100  # Steps of each environment in a rollout. More give steadier updates.
-    update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
+    update_epochs: Count = 5  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: Count = 8  # Gradient steps in each pass.
-    learning_rate: Positive = 6e-4  # Adam's step size.
+    learning_rate: Positive = 7e-4  # Adam's step size.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 10.0  # Longer gradients are shortened to this, network by network.
 
-    gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.9  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     norm_adv: bool = False  # Standardise advantages. That loses their size, which fusion uses.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards so that returns have a spread of about 1.
