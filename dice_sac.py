@@ -831,7 +831,8 @@ class Run(ExitStack):
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
         # Events logged after the checkpoint that we resume from are hidden.
-        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
+        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
+        self.callback(self.close_writer)
         self.bar = self.enter_context(
             tqdm(total=self.args.final_step, initial=self.steps, unit="step", disable=None)
         )
@@ -844,6 +845,10 @@ class Run(ExitStack):
     def close_envs(self, envs: gym.vector.VectorEnv) -> None:
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
             envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
+
+    def close_writer(self) -> None:
+        with suppress(OSError):  # If the disk is full, `save` has just said so.
+            self.writer.close()
 
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
@@ -1065,7 +1070,11 @@ def make_evaluation_env(args: Args, render: bool) -> gym.Env:
         env.close()
         if "rgb_array" not in env.metadata.get("render_modes", []):
             raise RunError(f"--video needs the render mode rgb_array. Add it to {args.env_id}.")
-        env = make_env(args, render_mode="rgb_array")
+        # Gymnasium's own MuJoCo camera stands still, and a good runner leaves the picture.
+        stock = type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco")
+        chosen = {"camera_id", "camera_name"} & args.env_kwargs.keys()
+        camera = {"camera_name": "track"} if stock and not chosen else {}
+        env = make_env(args, render_mode="rgb_array", **camera)
     if env.spec and env.spec.max_episode_steps is None:
         # With no time limit, an agent that goes round in circles would never be done.
         env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)

@@ -87,8 +87,15 @@ OTHER_BARRIERS = {name: {"objective": name} for name in ("kl-barrier", "ratio-ba
 A2C = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 8, "norm_adv": False}
 PENDULUM = {"total_timesteps": 200_000, "gamma": 0.95, "learning_rate": 0.001}
 MOUNTAIN_CAR = {"total_timesteps": 300_000, "gae_lambda": 0.98, "ent_coef": 0.01}
-DOOR_KEY = {"total_timesteps": 50_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
-DICE_GRID = {"total_timesteps": 200_000, "norm_obs": False}
+DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
+DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "num_minibatches": 4, "norm_obs": False}
+SAC_PENDULUM = {
+    "total_timesteps": 20_000,
+    "learning_starts": 1000,
+    "learning_rate": 0.001,
+    "init_alpha": 0.2,
+    "updates_per_step": 0.2,
+}
 SAC_MODES: dict[str, dict[str, Any]] = {
     "share-batch": {},
     "share-buffer": {"share": "buffer"},
@@ -147,10 +154,11 @@ STUDIES: dict[str, list[Job]] = {
     "pong": cross("ppo_b_atari", DEFAULT, ["ALE/Pong-v5"], seeds=1),
     "dice": [
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
-        *cross("dice_ppo", {"200k": {"total_timesteps": 200_000}}, ["CartPole-v1"]),
+        *cross("dice_ppo", {"400k": {"total_timesteps": 400_000}}, ["CartPole-v1"]),
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS[:2]),
     ],
     "dice-sac": [
+        *cross("dice_sac", each_with(SAC_MODES, "pendulum", **SAC_PENDULUM), ["Pendulum-v1"], 1),
         *cross("dice_sac", each_with(SAC_MODES, "200k", total_timesteps=200_000), RUNNERS[:1], 1),
     ],
     # The papers' claims, at budgets that one machine can afford.
@@ -164,7 +172,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("ppo_continuous", DEFAULT, DICE_TASKS),
         *cross("ppo_continuous", {"a2c": A2C}, RUNNERS[:2]),
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS, seeds=1),
-        *cross("ppo_discrete", {"grid": DOOR_KEY | DICE_GRID}, DICE_GRIDS, seeds=1),
+        *cross("ppo_discrete", {"door-key": DOOR_KEY}, DICE_GRIDS, seeds=1),
     ],
     "dice-ablations": cross(
         "dice_ppo", each_with(ABLATIONS, "500k", total_timesteps=500_000), RUNNERS[:1]

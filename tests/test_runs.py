@@ -235,3 +235,8 @@ def test_video_without_a_display(script, env_id):
         with Image.open("a.gif") as gif:
             assert gif.n_frames > 1 and gif.info["duration"] >= 30
             assert np.array(gif.convert("RGB")).std() > 5
+
+
+def test_the_camera_follows_a_runner():
+    env = ppo_continuous.make_evaluation_env(ppo_continuous.Args(), render=True).unwrapped
+    assert env.mujoco_renderer.camera_id == env.model.camera("track").id
