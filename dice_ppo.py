@@ -344,9 +344,11 @@ class TeamMLP(nn.Module):
         return torch.baddbmm(b3, x, w3)
 
 
-def first_log_std(dimensions: int, args: Args) -> float:
-    """By default std = 1 / sqrt(A), so that a body with many joints is shaken no harder in all."""
-    return -0.5 * math.log(dimensions) if args.init_log_std is None else float(args.init_log_std)
+def first_log_std(dimensions: int, args: Args, length: float = 1) -> float:
+    """By default std = length / sqrt(A), so that a body with more joints is shaken no harder."""
+    if args.init_log_std is not None:
+        return float(args.init_log_std)
+    return math.log(length) - 0.5 * math.log(dimensions)
 
 
 class Normaliser(nn.Module):

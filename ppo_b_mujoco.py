@@ -110,7 +110,7 @@ class Args:
 
     hidden_size: Count = 64  # Width of the two hidden layers, in the actor and in the critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
-    # Log of the first action noise, where the bounds are -1 and 1. Default: noise of length 1.
+    # Log of the first action noise, where the bounds are -1 and 1. Default: noise of length 0.7.
     init_log_std: LogStd = None
 
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
@@ -279,9 +279,11 @@ def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequentia
     return nn.Sequential(first, activation(), second, activation(), last)
 
 
-def first_log_std(dimensions: int, args: Args) -> float:
-    """By default std = 1 / sqrt(A), so that a body with many joints is shaken no harder in all."""
-    return -0.5 * math.log(dimensions) if args.init_log_std is None else float(args.init_log_std)
+def first_log_std(dimensions: int, args: Args, length: float = 1) -> float:
+    """By default std = length / sqrt(A), so that a body with more joints is shaken no harder."""
+    if args.init_log_std is not None:
+        return float(args.init_log_std)
+    return math.log(length) - 0.5 * math.log(dimensions)
 
 
 class Normaliser(nn.Module):
@@ -339,9 +341,9 @@ class Agent(nn.Module):
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
         # A tiny last layer starts every action near the middle of its range.
         self.actor = mlp(self.features.size, self.to_env.size, args, last_gain=0.01)
-        self.log_std = nn.Parameter(
-            torch.full((self.to_env.size,), first_log_std(self.to_env.size, args))
-        )
+        # Narrower than PPO's: wide noise has small densities, on which the barrier barely acts.
+        log_std = first_log_std(self.to_env.size, args, length=0.7)
+        self.log_std = nn.Parameter(torch.full((self.to_env.size,), log_std))
         self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
 
     def policy(self, obs: Tensor) -> Gaussian:

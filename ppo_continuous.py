@@ -257,9 +257,11 @@ def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequentia
     return nn.Sequential(first, activation(), second, activation(), last)
 
 
-def first_log_std(dimensions: int, args: Args) -> float:
-    """By default std = 1 / sqrt(A), so that a body with many joints is shaken no harder in all."""
-    return -0.5 * math.log(dimensions) if args.init_log_std is None else float(args.init_log_std)
+def first_log_std(dimensions: int, args: Args, length: float = 1) -> float:
+    """By default std = length / sqrt(A), so that a body with more joints is shaken no harder."""
+    if args.init_log_std is not None:
+        return float(args.init_log_std)
+    return math.log(length) - 0.5 * math.log(dimensions)
 
 
 class Normaliser(nn.Module):
@@ -317,9 +319,8 @@ class Agent(nn.Module):
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
         # A tiny last layer starts every action near the middle of its range.
         self.actor = mlp(self.features.size, self.to_env.size, args, last_gain=0.01)
-        self.log_std = nn.Parameter(
-            torch.full((self.to_env.size,), first_log_std(self.to_env.size, args))
-        )
+        log_std = first_log_std(self.to_env.size, args)
+        self.log_std = nn.Parameter(torch.full((self.to_env.size,), log_std))
         self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
         self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
 

@@ -329,7 +329,7 @@ class Agent(nn.Module):
         """
         check_finite("observation", obs := self.features(obs))
         features = torch.as_tensor(obs, device=self.absent.device)
-        illegal = self.absent
+        illegal: Tensor = self.absent
         if info and "action_mask" in info:
             illegal = illegal.new_tensor(read_mask(info["action_mask"], self.to_env))
         policy = self.policy(self.normaliser(features), illegal)

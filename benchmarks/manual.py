@@ -60,9 +60,9 @@ def draw_fusion() -> None:
     arrows = {"task": task, "diversity": diversity, "fused": fuse_gradients(task, diversity)}
     figure = Figure(figsize=(5, 3), layout="constrained")
     axes = figure.add_subplot(aspect="equal", xlim=(-0.8, 2.4), ylim=(-0.2, 1.5))
-    end = 1.8 * arrows["fused"]
-    axes.plot([0, end[0]], [0, end[1]], ":", color="grey")
-    axes.text(float(end[0]), float(end[1]), " bisector", color="grey")
+    x, y = (1.8 * arrows["fused"]).tolist()
+    axes.plot([0, x], [0, y], ":", color="grey")
+    axes.text(x, y, " bisector", color="grey")
     for i, (label, arrow) in enumerate(arrows.items()):
         x, y = arrow.tolist()
         axes.arrow(0, 0, x, y, width=0.015, color=f"C{i}", length_includes_head=True, zorder=3)
