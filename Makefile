@@ -7,7 +7,7 @@ run: .venv/installed-requirements
 	$(BIN)/python ppo_discrete.py
 
 test: .venv/installed-requirements-dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 check: .venv/installed-requirements-dev
 	$(BIN)/ruff check .

@@ -45,8 +45,8 @@ import sysconfig
 import time
 import traceback
 import zipfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
@@ -1077,6 +1077,22 @@ class TeamScoreboard(nn.Module):
         return agents[best] | {"best_agent": best, "mean_reward_100": mean, "agents": agents}
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
+    held, handlers = [], {}
+    with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
+        for number in signal.SIGINT, signal.SIGTERM:
+            handlers[number] = signal.signal(number, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
 class Run(ExitStack):
     """A run's seeds, device, folder, TensorBoard log, progress bar and checkpoints.
 
@@ -1129,6 +1145,7 @@ class Run(ExitStack):
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
             envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
 
+    @uninterrupted()
     def close_writer(self) -> None:
         with suppress(OSError):  # If the disk is full, `save` has just said so.
             self.writer.close()
@@ -1152,6 +1169,7 @@ class Run(ExitStack):
             raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
+    @uninterrupted()
     def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Tensor]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
         scalars = {f"{g}/{k}": x.item() for g, group in groups.items() for k, x in group.items()}
@@ -1205,6 +1223,7 @@ class Run(ExitStack):
             "versions": library_versions(),
         }
 
+    @uninterrupted()
     def save(self) -> None:
         buffer = io.BytesIO()
         torch.save(self.checkpoint, buffer)

@@ -40,8 +40,8 @@ import sys
 import sysconfig
 import time
 import zipfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
@@ -287,7 +287,7 @@ class Agent(nn.Module):
 
     def forward(self, frames: Tensor) -> tuple[Categorical, Tensor]:
         """The policy and the value at uint8 frames (B, H, W, C)."""
-        device = frames.device.type
+        device = "cuda" if frames.is_cuda else "cpu"
         fast = self.precision == "auto" and device == "cpu" and CPU_HAS_BFLOAT16
         with torch.autocast(device, torch.bfloat16, enabled=fast or self.precision == "bfloat16"):
             # Torch indexes channels first, but convolves fastest when they lie last in memory.
@@ -686,6 +686,22 @@ class Scoreboard(nn.Module):
         }
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
+    held, handlers = [], {}
+    with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
+        for number in signal.SIGINT, signal.SIGTERM:
+            handlers[number] = signal.signal(number, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
 class Run(ExitStack):
     """A run's seeds, device, folder, TensorBoard log, progress bar and checkpoints.
 
@@ -738,6 +754,7 @@ class Run(ExitStack):
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
             envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
 
+    @uninterrupted()
     def close_writer(self) -> None:
         with suppress(OSError):  # If the disk is full, `save` has just said so.
             self.writer.close()
@@ -761,6 +778,7 @@ class Run(ExitStack):
             raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
+    @uninterrupted()
     def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Tensor]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
         scalars = {f"{g}/{k}": x.item() for g, group in groups.items() for k, x in group.items()}
@@ -814,6 +832,7 @@ class Run(ExitStack):
             "versions": library_versions(),
         }
 
+    @uninterrupted()
     def save(self) -> None:
         buffer = io.BytesIO()
         torch.save(self.checkpoint, buffer)

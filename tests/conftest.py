@@ -21,6 +21,7 @@ def fresh(tmp_path, monkeypatch):
     toy_envs.received.clear()
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 
 
 @pytest.fixture

@@ -91,6 +91,8 @@ def test_the_barrier_holds_the_policy_nearer_than_no_barrier(script, objective):
     def kl(mu):
         rate = 0.02 if script is ppo_b_mujoco else 0.001
         settings = {"objective": objective, "barrier_mu": mu, "learning_rate": rate}
+        if script is ppo_b_mujoco:
+            settings["init_log_std"] = -2  # Equation 15 grips only where densities are large.
         _, result = train(script, total_timesteps=16, update_epochs=30, vf_coef=0, **settings)
         for tag in "slack_min", "slack_mean", "outside_barrier":
             assert len(curve(result["run_dir"], f"losses/{tag}")) == 1

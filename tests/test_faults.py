@@ -105,3 +105,17 @@ def test_nan_in_the_loss_leaves_the_last_good_checkpoint(script, monkeypatch):
     with pytest.raises(script.RunError, match="loss became NaN"):
         script.resume("run", total_timesteps=64)
     assert same_state(script.load("run").state_dict(), agent.state_dict())
+
+
+@each(ALL)
+def test_ctrl_c_waits_until_the_log_is_written(script, monkeypatch):
+    add_scalar = script.SummaryWriter.add_scalar
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        add_scalar(*arguments)
+
+    monkeypatch.setattr(script.SummaryWriter, "add_scalar", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(script, run_dir="run")
+    assert curve("run", "charts/SPS")[-1][0] == saved("run")["counters"][0] > 0
