@@ -8,10 +8,10 @@
 """DiCE: a team of PPO agents that share their experience and are kept diverse.
 
 Each of K agents plays in environments of its own, and all learn from all that was played
-(`share`). Fed the same data they would grow alike, so each also earns a reward
-for acting unlike the team (`diversity_reward`), measured against slow copies of the policies
-(`delayed_update`). Task and diversity each give a gradient, through a clip that is safe with other
-agents' samples (`two_side_clip`). The step goes along their bisector (`fuse_gradients`):
+(`share`). Fed the same data they would grow alike, so each also earns a reward for acting unlike
+the team (`diversity_reward`), measured against slow copies of the policies (`delayed_update`).
+Task and diversity each give a gradient, through a clip that is safe with other agents' samples
+(`two_side_clip`). The step goes along their bisector (`fuse_gradients`):
 
     g_task = gradient of  clip(r, 0, 1 + eps) * adv - beta * KL
     g_div  = gradient of  clip(r, 0, 1 + eps) * diversity return
@@ -97,7 +97,7 @@ class Args:
     max_grad_norm: Positive = 10.0  # Longer gradients are shortened to this, network by network.
 
     gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.9  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     norm_adv: bool = False  # Standardise advantages. That loses their size, which fusion uses.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards so that returns have a spread of about 1.
@@ -292,16 +292,19 @@ class Gaussian(NamedTuple):
         return 0.5 * (log_v.exp() - log_v - 1 + z.square()).sum(-1)
 
 
+def gumbel(uniform: Tensor) -> Tensor:
+    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
+    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
+
+
 class Categorical(NamedTuple):
     """The policy at some states: a choice among M actions, with pi = softmax(logits)."""
 
     logits: Tensor  # (..., M)
 
     def sample(self) -> Tensor:
-        """The largest logit after adding Gumbel noise, -ln(-ln u), is an exact draw from pi."""
-        return (self.logits - (-torch.rand_like(self.logits).clamp(min=1e-10).log()).log()).argmax(
-            -1
-        )
+        """The largest logit after adding Gumbel noise is an exact draw from pi."""
+        return (self.logits + gumbel(torch.rand_like(self.logits))).argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """ln pi(a)"""
@@ -321,12 +324,17 @@ class Categorical(NamedTuple):
 # ---- The networks --------------------------------------------------------------------------------
 
 
+def quick_tanh(x: Tensor) -> Tensor:
+    """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
+    return 2 * torch.sigmoid(2 * x) - 1
+
+
 class TeamMLP(nn.Module):
     """K separate networks with two hidden layers, run as one: (K, B, inputs) -> (K, B, outputs)."""
 
     def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
         super().__init__()
-        self.activation = {"tanh": torch.tanh, "relu": torch.relu}[args.activation]
+        self.activation = {"tanh": quick_tanh, "relu": torch.relu}[args.activation]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         sizes = inputs, args.hidden_size, args.hidden_size, outputs
         for i, gain in enumerate([math.sqrt(2), math.sqrt(2), last_gain]):
@@ -413,20 +421,21 @@ class Team(nn.Module):
         # Actors give a Gaussian's mean or, for discrete actions, logits.
         self.actor = TeamMLP(inputs, outputs, args, last_gain=0.01)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
-        spreads = 0 if self.discrete else outputs
-        self.log_std = nn.Parameter(
-            torch.full((self.size, 1, spreads), first_log_std(outputs, args))
-        )
+        std_shape = self.size, 1, 0 if self.discrete else outputs  # Empty for discrete actions.
+        self.log_std = nn.Parameter(torch.full(std_shape, first_log_std(outputs, args)))
         self.critic = TeamMLP(inputs, 1, args, last_gain=1.0)
         if args.diversity_value_network:
             self.diversity_critic = TeamMLP(inputs, 1, args, last_gain=0.01)
         self.kl_coef = nn.Buffer(torch.full((self.size, 1), float(args.kl_coef)))
         self.best = nn.Buffer(torch.tensor(0))  # The agent with the highest recent return.
 
+    def distribution(self, out: Tensor, log_std: Tensor) -> Any:
+        """The Categorical or the Gaussian that the actors' outputs (K, B, A) stand for."""
+        return Categorical(out) if self.discrete else Gaussian(out, log_std.expand_as(out))
+
     def policy(self, obs: Tensor) -> Any:
-        """Each agent's Gaussian or Categorical at its normalised observations (K, B, D)."""
-        out = self.actor(obs)  # (K, B, A)
-        return Categorical(out) if self.discrete else Gaussian(out, self.log_std.expand_as(out))
+        """Each agent's action distribution at its normalised observations (K, B, D)."""
+        return self.distribution(self.actor(obs), self.log_std)
 
     def target_outputs(self, obs: Tensor) -> Tensor:
         """Every slow copy's output at R rows of observations: (R, B, D) -> (K, R, B, A)."""
@@ -463,6 +472,7 @@ class TeamAdam(nn.Module):
         self.v = nn.Buffer(torch.zeros_like(self.m))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+        self.to(self.weights[0].device)
 
     def gradient(self, losses: Tensor) -> Tensor:
         """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
@@ -729,9 +739,7 @@ def share(own: Samples) -> Samples:
 @torch.no_grad()
 def judge_diversity(team: Team, samples: Samples, args: Args) -> Batch:
     """Each agent measures itself against the slow copies, at all the states that it learns from."""
-    obs, next_obs, terminated, ended, action, old_output, old_log_std, old_log_prob, adv, target = (
-        samples
-    )
+    obs, next_obs, adv = samples.obs, samples.next_obs, samples.adv
     states = obs[:1] if args.collaborate else obs  # Shared rows are all alike: one look will do.
     reward = diversity_reward(team.actor(obs), team.target_outputs(states))  # (K, B)
     if args.diversity_value_network:
@@ -739,15 +747,27 @@ def judge_diversity(team: Team, samples: Samples, args: Args) -> Batch:
         lam = args.gae_lambda
     else:  # With no baseline and lambda 1, GAE is the plain discounted sum.
         value, next_value, lam = torch.zeros_like(reward), torch.zeros_like(reward), 1
-    diversity_adv = gae_by_row((reward, value, next_value, terminated, ended), lam, args)
+    columns = reward, value, next_value, samples.terminated, samples.ended
+    diversity_adv = gae_by_row(columns, lam, args)
     diversity_target = value + diversity_adv
 
     if args.center_diversity:
         diversity_adv = diversity_adv - diversity_adv.mean(-1, keepdim=True)
     if args.norm_adv:
         adv, diversity_adv = standardise(adv), standardise(diversity_adv)
-    task = obs, action, old_output, old_log_std, old_log_prob, adv, target
-    return Batch(*task, team.critic(obs).squeeze(-1), reward, diversity_adv, diversity_target)
+    return Batch(
+        obs,
+        samples.action,
+        samples.old_output,
+        samples.old_log_std,
+        samples.old_log_prob,
+        adv,
+        samples.target,
+        old_value=team.critic(obs).squeeze(-1),
+        diversity=reward,
+        diversity_adv=diversity_adv,
+        diversity_target=diversity_target,
+    )
 
 
 def standardise(x: Tensor) -> Tensor:
@@ -757,11 +777,7 @@ def standardise(x: Tensor) -> Tensor:
 def actor_losses(team: Team, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Each agent's two losses (K,), one for the task and one for diversity, and their parts."""
     policy = team.policy(batch.obs)
-    old = (
-        Categorical(batch.old_output)
-        if team.discrete
-        else Gaussian(batch.old_output, batch.old_log_std)
-    )
+    old = team.distribution(batch.old_output, batch.old_log_std)
     ratio = probability_ratio(policy.log_prob(batch.action), batch.old_log_prob)  # (K, B)
     kl, entropy = old.kl(policy), policy.entropy()
     clip = two_side_clip if args.two_side_clip else clipped_objective
@@ -783,9 +799,8 @@ def critic_loss(team: Team, batch: Batch, args: Args) -> Tensor:
     else:
         loss = squared_error(value, batch.target)
     if args.diversity_value_network:
-        loss = loss + squared_error(
-            team.diversity_critic(batch.obs).squeeze(-1), batch.diversity_target
-        )
+        diversity_value = team.diversity_critic(batch.obs).squeeze(-1)
+        loss = loss + squared_error(diversity_value, batch.diversity_target)
     return team.size * loss
 
 
@@ -829,31 +844,19 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             team = Team(env, args).to(run.device)
         check_rollout(args, team)
         envs = make_envs(args, lambda env: FlatEnv(env, team.features))
-        critics = (
-            [team.critic, team.diversity_critic] if args.diversity_value_network else [team.critic]
-        )
-        critic_adam = TeamAdam(nn.ModuleList(critics).parameters(), args.learning_rate).to(
-            run.device
-        )
-        actor_adam = TeamAdam([*team.actor.parameters(), team.log_std], args.learning_rate).to(
-            run.device
-        )
+        critic_weights = [x for name, x in team.named_parameters() if "critic" in name]
+        critic_adam = TeamAdam(critic_weights, args.learning_rate)
+        actor_adam = TeamAdam([*team.actor.parameters(), team.log_std], args.learning_rate)
         scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
         fast_update = compiled(update, run.device) if args.compile else update
         scores = TeamScoreboard(team, args.num_envs)
-        run.start(
-            envs,
-            scores,
-            agent=team,
-            actor_adam=actor_adam,
-            critic_adam=critic_adam,
-            reward_scaler=scale_rewards,
-        )
+        adams = {"actor_adam": actor_adam, "critic_adam": critic_adam}
+        run.start(envs, scores, agent=team, reward_scaler=scale_rewards, **adams)
 
         obs, _ = reset_envs(envs, run.env_seeds)
         for iteration in range(run.steps // args.batch_size, args.num_iterations):
             if args.anneal_lr:
-                for adam in actor_adam, critic_adam:
+                for adam in adams.values():
                     adam.lr.fill_(args.learning_rate * (1 - iteration / args.num_iterations))
 
             # 1. Collect. The log gets the raw rollout, and the networks a normalised one.
@@ -881,9 +884,8 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             losses = diagnose(team, batch, args)
             losses["gradient_cosine"] = cosine / (args.update_epochs * args.num_minibatches)
             if args.kl_coef > 0:
-                team.kl_coef.copy_(
-                    adapt_kl_coef(team.kl_coef, losses["kl"][:, None], args.kl_target)
-                )
+                kl = losses["kl"][:, None]  # (K, 1)
+                team.kl_coef.copy_(adapt_kl_coef(team.kl_coef, kl, args.kl_target))
             losses = {name: x.mean() for name, x in losses.items()}
             run.log(raw.reward, raw.ended, losses=losses, charts={"learning_rate": actor_adam.lr})
     return team, run.result

@@ -76,6 +76,7 @@ Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integ
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
 Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
+Entropy = Annotated[float, "from -20 to 0.69, that of uniform actions", lambda x: -20 <= x <= 0.69]
 
 
 @dataclass(frozen=True)
@@ -85,24 +86,26 @@ class Args:
     env_id: str = "HalfCheetah-v5"  # A Gymnasium id, or my_module:MyEnv-v0 for one of your own.
     env_kwargs: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)  # For gym.make.
     seed: Whole = 1  # The same seed and settings give the same run.
-    total_timesteps: Steps = 1_000_000  # Steps of the whole team, rounded down to a multiple of N.
+    total_timesteps: Steps = 200_000  # Steps of the whole team, rounded down to a multiple of N.
 
     num_agents: Count = 5  # The team's size. A lone agent differs only from its own past.
     num_envs: Count = 5  # Environments of the whole team, a multiple of its size.
-    learning_starts: Whole = 10_000  # Steps with random actions, before any learning.
+    learning_starts: Whole = 5000  # Steps with random actions, before any learning.
     buffer_size: Steps = 1_000_000  # Steps that the whole team remembers. The oldest go first.
     batch_size: Count = 256  # Samples that each agent learns from in one update.
     # Updates of each agent for a step of the team. Default: 1 / K, one for each step of its own.
     updates_per_step: float | None = None
-    learning_rate: Positive = 3e-4  # Adam's step size.
+    learning_rate: Positive = 1e-3  # Adam's step size.
     gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    tau: Fraction = 0.005  # How far the slow copies move to the networks after each update.
-    init_alpha: Positive = 1.0  # The first temperature: what entropy is worth against reward.
+    tau: Fraction = 0.02  # How far the slow copies move to the networks after each update.
+    init_alpha: Positive = 0.3  # The first temperature: what entropy is worth against reward.
+    # The entropy that the temperature holds each action dimension to. SAC's usual is -1.
+    target_entropy: Entropy = 0.0
 
     share: Literal["batch", "buffer"] = "batch"  # One draw from the buffers for all, or one each.
     diversity: bool = True  # Fuse SAC's gradient with one that drives the agents apart.
 
-    hidden_size: Count = 256  # Width of the two hidden layers, in each actor and critic.
+    hidden_size: Count = 128  # Width of the two hidden layers, in each actor and critic.
     activation: Literal["tanh", "relu"] = "relu"  # What follows each hidden layer.
 
     agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
@@ -189,12 +192,17 @@ def delayed_update(target: Tensor, latest: Tensor, tau: float) -> Tensor:
 # ---- The networks --------------------------------------------------------------------------------
 
 
+def quick_tanh(x: Tensor) -> Tensor:
+    """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
+    return 2 * torch.sigmoid(2 * x) - 1
+
+
 class TeamMLP(nn.Module):
     """K separate networks with two hidden layers, run as one: (K, B, inputs) -> (K, B, outputs)."""
 
     def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
         super().__init__()
-        self.activation = {"tanh": torch.tanh, "relu": torch.relu}[args.activation]
+        self.activation = {"tanh": quick_tanh, "relu": torch.relu}[args.activation]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         sizes = inputs, args.hidden_size, args.hidden_size, outputs
         for i, gain in enumerate([math.sqrt(2), math.sqrt(2), last_gain]):
@@ -296,9 +304,8 @@ class Team(nn.Module):
         features = torch.as_tensor(obs, device=self.best.device)
         mean, log_std = self.policy(features.expand(self.size, 1, -1))
         actions = squash(mean, log_std, torch.randn_like(mean))[0] if sample else mean.tanh()
-        return self.to_env(
-            actions[self.best if self.player is None else self.player][0].cpu().numpy()
-        )
+        player = self.best if self.player is None else self.player
+        return self.to_env(actions[player][0].cpu().numpy())
 
 
 Agent = Team  # What `load` builds.
@@ -320,6 +327,7 @@ class TeamAdam(nn.Module):
         self.v = nn.Buffer(torch.zeros_like(self.m))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+        self.to(self.weights[0].device)
 
     def gradient(self, losses: Tensor) -> Tensor:
         """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
@@ -460,17 +468,14 @@ class Replay:
     def __init__(self, team: Team, args: Args) -> None:
         self.widths = [team.features.size, team.to_env.size, 1, team.features.size, 1]
         capacity = int(min(args.buffer_size, args.total_timesteps)) // team.size
-        check_memory(
-            4 * team.size * capacity * sum(self.widths), f"--buffer-size {args.buffer_size:.0f}"
-        )
-        self.data = torch.zeros(team.size, capacity, sum(self.widths), device=team.best.device)
+        shape = team.size, capacity, sum(self.widths)
+        check_memory(4 * math.prod(shape), f"--buffer-size {args.buffer_size:.0f}")
+        self.data = torch.zeros(shape, device=team.best.device)
         self.added = 0  # To each buffer, ever.
 
     def add(self, *columns: np.ndarray) -> None:
         """Store a step of the N environments, as the fields of Batch, each in its own buffer."""
-        rows = torch.as_tensor(
-            np.column_stack(columns), dtype=torch.float32, device=self.data.device
-        )
+        rows = self.data.new_tensor(np.column_stack(columns))  # (N, width)
         for row in rows.unflatten(0, (len(self.data), -1)).unbind(1):  # (K, width)
             self.data[:, self.added % self.data.shape[1]] = row
             self.added += 1
@@ -492,6 +497,7 @@ def compute_losses(team: Team, batch: Batch, noise: Tensor, args: Args) -> dict[
     """Each agent's losses (K,), and numbers to log. noise (2, K, B, A) draws the two actions."""
     obs, action, reward, next_obs, terminated = batch
     alpha = team.log_alpha.detach().exp()  # (K, 1)
+    target_entropy = args.target_entropy * team.to_env.size
 
     # The critics learn what the stored action led to, by the word of their slow copies.
     with torch.no_grad():
@@ -507,7 +513,7 @@ def compute_losses(team: Team, batch: Batch, noise: Tensor, args: Args) -> dict[
     losses = {
         "qf_loss": (q - target).square().mean(-1).sum(0),
         "actor_loss": (alpha * log_prob - team.critics.q(obs, new_action).amin(0)).mean(-1),
-        "alpha_loss": temperature_loss(team.log_alpha, log_prob, -team.to_env.size),
+        "alpha_loss": temperature_loss(team.log_alpha, log_prob, target_entropy),
         "qf1_values": q[0].mean(-1),
         "entropy": -log_prob.mean(-1),
         "alpha": alpha.squeeze(-1),
@@ -515,15 +521,16 @@ def compute_losses(team: Team, batch: Batch, noise: Tensor, args: Args) -> dict[
     if not args.diversity:
         return losses
 
-    # The same again for diversity, with one critic and no entropy.
+    # The same again, with diversity for the reward and a single critic. The entropy bonus stays in:
+    # it is all that keeps this objective from driving the actions to their bounds.
     with torch.no_grad():
         states = obs[:1] if args.share == "batch" else obs  # A shared batch needs one look only.
         diversity = diversity_reward(mean.tanh(), team.target_actions(states))  # (K, B)
         next_q = team.target_critics.q_diversity(next_obs, next_action)
-        target = td_target(diversity, next_q, terminated, args.gamma)
+        target = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
     return losses | {
         "diversity_qf_loss": (team.critics.q_diversity(obs, action) - target).square().mean(-1),
-        "diversity_loss": -team.critics.q_diversity(obs, new_action).mean(-1),
+        "diversity_loss": (alpha * log_prob - team.critics.q_diversity(obs, new_action)).mean(-1),
         "diversity": diversity.mean(-1),
     }
 
@@ -558,10 +565,8 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             team = Team(env, args).to(run.device)
         replay = Replay(team, args)
         envs = make_envs(args, lambda env: FlatEnv(env, team.features))
-        actor_adam = TeamAdam(team.actor.parameters(), args.learning_rate).to(run.device)
-        critic_adam = TeamAdam([*team.critics.parameters(), team.log_alpha], args.learning_rate).to(
-            run.device
-        )
+        actor_adam = TeamAdam(team.actor.parameters(), args.learning_rate)
+        critic_adam = TeamAdam([*team.critics.parameters(), team.log_alpha], args.learning_rate)
         fast_update = compiled(update, run.device) if args.compile else update
         scores = TeamScoreboard(team, args.num_envs)
         run.start(envs, scores, agent=team, actor_adam=actor_adam, critic_adam=critic_adam)
@@ -577,16 +582,14 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
                 action = team.explore(obs)
                 if not np.isfinite(action).all():
                     raise diverged(run.steps)
-            restarted_obs, _, reward, next_obs, terminated, ended = step_envs(
-                envs, team.to_env(action)
-            )
+            env_action = team.to_env(action)
+            restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, env_action)
             replay.add(obs, action, reward, next_obs, terminated)
             obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
 
             # 2. Update. Checkpoints hold no replay, so a resumed run too waits for it to fill.
-            while updates < int(
-                args.update_rate * (team.size * replay.added - args.learning_starts)
-            ):
+            updates_due = int(args.update_rate * (team.size * replay.added - args.learning_starts))
+            while updates < updates_due:
                 batch = replay.sample(args.batch_size, args.share)
                 noise = torch.randn(2, *batch.action.shape, device=run.device)
                 losses = fast_update(team, actor_adam, critic_adam, batch, noise, args)
@@ -596,11 +599,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             rewards.append(reward)
             ends.append(ended)
             if step % 100 == 0 or step == args.num_steps:
-                run.log(
-                    torch.as_tensor(np.array(rewards)),
-                    torch.as_tensor(np.array(ends)),
-                    losses=losses,
-                )
+                run.log(*(torch.as_tensor(np.array(x)) for x in (rewards, ends)), losses=losses)
                 rewards, ends = [], []
     return team, run.result
 

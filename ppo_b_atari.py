@@ -229,16 +229,19 @@ def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
     return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
 
 
+def gumbel(uniform: Tensor) -> Tensor:
+    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
+    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
+
+
 class Categorical(NamedTuple):
     """The policy at some states: a choice among M actions, with pi = softmax(logits)."""
 
     logits: Tensor  # (..., M)
 
     def sample(self) -> Tensor:
-        """The largest logit after adding Gumbel noise, -ln(-ln u), is an exact draw from pi."""
-        return (self.logits - (-torch.rand_like(self.logits).clamp(min=1e-10).log()).log()).argmax(
-            -1
-        )
+        """The largest logit after adding Gumbel noise is an exact draw from pi."""
+        return (self.logits + gumbel(torch.rand_like(self.logits))).argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """ln pi(a)"""
@@ -321,6 +324,7 @@ class Adam(nn.Module):
         self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+        self.to(self.weights[0].device)
 
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of the loss with respect to all the weights, as one vector."""
@@ -501,7 +505,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
             agent = Agent(env, args).to(run.device)
         check_rollout(args, agent)
         envs = make_games(args, args.num_envs)
-        adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
+        adam = Adam(agent.parameters(), args.learning_rate)
         alpha = torch.ones((), device=run.device)
         fast_update = compiled(update, run.device) if args.compile else update
         run.start(envs, Scoreboard(args.num_envs), agent=agent, adam=adam)

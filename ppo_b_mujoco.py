@@ -268,11 +268,8 @@ class Gaussian(NamedTuple):
 def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
     """Two hidden layers. Orthogonal weights keep a signal's size from one layer to the next."""
     width, activation = args.hidden_size, {"tanh": nn.Tanh, "relu": nn.ReLU}[args.activation]
-    first, second, last = (
-        nn.Linear(inputs, width),
-        nn.Linear(width, width),
-        nn.Linear(width, outputs),
-    )
+    first, second = nn.Linear(inputs, width), nn.Linear(width, width)
+    last = nn.Linear(width, outputs)
     for layer, gain in (first, math.sqrt(2)), (second, math.sqrt(2)), (last, last_gain):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
@@ -378,6 +375,7 @@ class Adam(nn.Module):
         self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+        self.to(self.weights[0].device)
 
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of the loss with respect to all the weights, as one vector."""
@@ -515,9 +513,8 @@ def collect(
         # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
         policy = agent.policy(agent.normaliser(torch.as_tensor(obs, device=device)))
         action = policy.sample().cpu().numpy()  # (N, A)
-        restarted_obs, _, reward, next_obs, terminated, ended = step_envs(
-            envs, agent.to_env(action)
-        )
+        env_action = agent.to_env(action)
+        restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, env_action)
         steps.append((obs, action, reward, next_obs, terminated, ended))
         obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
     columns = (torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True))
@@ -612,12 +609,11 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
             agent = Agent(env, args).to(run.device)
         check_rollout(args, agent)
         envs = make_envs(args, lambda env: FlatEnv(env, agent.features))
-        adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
+        adam = Adam(agent.parameters(), args.learning_rate)
         scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
         fast_update = compiled(update, run.device) if args.compile else update
-        run.start(
-            envs, Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards
-        )
+        scores = Scoreboard(args.num_envs)
+        run.start(envs, scores, agent=agent, adam=adam, reward_scaler=scale_rewards)
 
         obs, _ = reset_envs(envs, run.env_seeds)
         for iteration in range(run.steps // args.batch_size, args.num_iterations):
@@ -633,9 +629,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
             )
             with torch.no_grad():
                 mean, log_std = agent.policy(rollout.obs)
-                old = Gaussian(
-                    mean, log_std.clone()
-                )  # A copy: the update changes log_std in place.
+                old = Gaussian(mean, log_std.clone())  # The update changes log_std in place.
                 old_value = agent.value(rollout.obs)
 
             for epoch in range(args.update_epochs):

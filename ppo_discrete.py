@@ -209,16 +209,19 @@ def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
     return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
 
 
+def gumbel(uniform: Tensor) -> Tensor:
+    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
+    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
+
+
 class Categorical(NamedTuple):
     """The policy at some states: a choice among M actions, with pi = softmax(logits)."""
 
     logits: Tensor  # (..., M)
 
     def sample(self) -> Tensor:
-        """The largest logit after adding Gumbel noise, -ln(-ln u), is an exact draw from pi."""
-        return (self.logits - (-torch.rand_like(self.logits).clamp(min=1e-10).log()).log()).argmax(
-            -1
-        )
+        """The largest logit after adding Gumbel noise is an exact draw from pi."""
+        return (self.logits + gumbel(torch.rand_like(self.logits))).argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """ln pi(a)"""
@@ -241,11 +244,8 @@ class Categorical(NamedTuple):
 def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
     """Two hidden layers. Orthogonal weights keep a signal's size from one layer to the next."""
     width, activation = args.hidden_size, {"tanh": nn.Tanh, "relu": nn.ReLU}[args.activation]
-    first, second, last = (
-        nn.Linear(inputs, width),
-        nn.Linear(width, width),
-        nn.Linear(width, outputs),
-    )
+    first, second = nn.Linear(inputs, width), nn.Linear(width, width)
+    last = nn.Linear(width, outputs)
     for layer, gain in (first, math.sqrt(2)), (second, math.sqrt(2)), (last, last_gain):
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
@@ -336,6 +336,27 @@ class Agent(nn.Module):
         return self.to_env((policy.sample() if sample else policy.logits.argmax(-1)).cpu().numpy())
 
 
+def in_numpy(layer: nn.Module, device: torch.device) -> Callable[[np.ndarray], np.ndarray]:
+    """The layer, as it is now, as a function of NumPy arrays.
+
+    On the few observations of one step, torch's overhead is several times all of NumPy's time.
+    """
+    state = {name: x.cpu().numpy() for name, x in layer.state_dict().items()}
+    match layer:
+        case nn.Sequential():
+            parts = [in_numpy(part, device) for part in layer]
+            return lambda x: functools.reduce(lambda x, part: part(x), parts, x)
+        case Normaliser(enabled=True):
+            std = np.sqrt(state["var"] + 1e-8)
+            return lambda x: ((x - state["mean"]) / std).clip(-10, 10)
+        case nn.Linear():  # Row by row: for a product of matrices, NumPy would take every core.
+            return lambda x: (state["weight"] @ x[..., None])[..., 0] + state["bias"]
+        case nn.Tanh():
+            return np.tanh
+        case _:  # Any other layer, such as one that you add, stays in torch.
+            return lambda x: layer(torch.as_tensor(x, device=device)).cpu().numpy()
+
+
 class Adam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
@@ -350,6 +371,7 @@ class Adam(nn.Module):
         self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+        self.to(self.weights[0].device)
 
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of the loss with respect to all the weights, as one vector."""
@@ -455,11 +477,9 @@ class MaskedEnv(gym.Wrapper):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.features.size,))
 
     def mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        return (
-            {"illegal": read_mask(info["action_mask"], self.actions)}
-            if "action_mask" in info
-            else {}
-        )
+        if "action_mask" not in info:
+            return {}
+        return {"illegal": read_mask(info["action_mask"], self.actions)}
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
@@ -530,15 +550,15 @@ def collect(
 ) -> tuple[Rollout, np.ndarray, dict[str, Any]]:
     """Play on from `obs`. Returns the rollout, and the obs and info that the next starts from."""
     device, steps = agent.absent.device, []
+    # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
+    actor = in_numpy(nn.Sequential(agent.normaliser, agent.actor), device)
     no_mask = np.zeros((envs.num_envs, *agent.absent.shape), dtype=bool)
-    for _ in range(num_steps):
-        # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
-        features, illegal = torch.as_tensor(obs, device=device), info.get("illegal", no_mask)
-        policy = agent.policy(agent.normaliser(features), torch.as_tensor(illegal, device=device))
-        action = policy.sample().cpu().numpy()  # (N, A)
-        restarted_obs, info, reward, next_obs, terminated, ended = step_envs(
-            envs, agent.to_env(action)
-        )
+    for noise in gumbel(torch.rand(num_steps, *no_mask.shape)).numpy():
+        # This is agent.policy(...).sample(): the legal choice with the largest noisy logit.
+        illegal, logits = info.get("illegal", no_mask), actor(obs).reshape(noise.shape)
+        action = np.where(illegal | agent.to_env.absent, -np.inf, logits + noise).argmax(-1)
+        env_action = agent.to_env(action)
+        restarted_obs, info, reward, next_obs, terminated, ended = step_envs(envs, env_action)
         steps.append((obs, illegal, action, reward, next_obs, terminated, ended))
         obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
     columns = (torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True))
@@ -622,12 +642,11 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
             agent = Agent(env, args).to(run.device)
         check_rollout(args, agent)
         envs = make_envs(args, lambda env: MaskedEnv(env, agent))
-        adam = Adam(agent.parameters(), args.learning_rate).to(run.device)
+        adam = Adam(agent.parameters(), args.learning_rate)
         scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
         fast_update = compiled(update, run.device) if args.compile else update
-        run.start(
-            envs, Scoreboard(args.num_envs), agent=agent, adam=adam, reward_scaler=scale_rewards
-        )
+        scores = Scoreboard(args.num_envs)
+        run.start(envs, scores, agent=agent, adam=adam, reward_scaler=scale_rewards)
 
         obs, info = reset_envs(envs, run.env_seeds)
         for iteration in range(run.steps // args.batch_size, args.num_iterations):

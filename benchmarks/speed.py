@@ -29,6 +29,7 @@ class Contender:
     program: str  # One of our scripts, SB3 or SBX.
     changes: dict[str, Any] = field(default_factory=dict)
     environments_only: bool = False
+    cores: int | None = None  # Default: one for each thread.
 
 
 def ppo(num_envs: int, num_steps: int, epochs: int, minibatches: int) -> dict[str, Any]:
@@ -41,6 +42,8 @@ MLP = {"threads": 1, "hidden_size": 64, "norm_obs": True}
 ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantages once a rollout.
 EAGER = ONCE | {"compile": False}
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
+SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
+MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
 
 # Each workload's settings, and its contenders. The first contender is the baseline.
 WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
@@ -92,6 +95,25 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             ),
         ],
     ),
+    "slow-simulator": (
+        MLP | ppo(8, 64, 10, 4) | SLOW_CHEETAH | EAGER | {"total_timesteps": 5 * 512},
+        [
+            Contender("ppo_continuous", "ppo_continuous", cores=2),
+            Contender("the same, --async-envs", "ppo_continuous", {"async_envs": True}, cores=2),
+        ],
+    ),
+    "larger-run": (
+        MLP | ppo(16, 64, 10, 4) | {"env_id": "CartPole-v1", "total_timesteps": 30 * 1024},
+        [
+            Contender("ppo_discrete", "ppo_discrete"),
+            Contender("10 x the steps", "ppo_discrete", {"total_timesteps": 300 * 1024}),
+            Contender("10 x the environments", "ppo_discrete", MORE_ENVS),
+        ],
+    ),
+    "larger-team": (
+        MLP | ppo(20, 100, 5, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 6 * 2000},
+        [Contender(f"{k} agents", "dice_ppo", {"num_agents": k}) for k in (2, 20)],
+    ),
 }
 
 
@@ -103,13 +125,13 @@ def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
         words = [contender.program, *flags(settings), "--device", "cpu", "--run-dir", "run"]
     else:
         words = ["benchmarks.peers", contender.program, json.dumps(settings)]
-    cores = sorted(os.sched_getaffinity(0))[: settings["threads"]]
+    cores = sorted(os.sched_getaffinity(0))[: contender.cores or settings["threads"]]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         start = time.monotonic()
         process = subprocess.Popen(
             [sys.executable, "-m", *words],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(len(cores))},
+            env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(settings["threads"])},
             stdout=log,
             stderr=log,
             preexec_fn=lambda: os.sched_setaffinity(0, cores),

@@ -89,18 +89,14 @@ PENDULUM = {"total_timesteps": 200_000, "gamma": 0.95, "learning_rate": 0.001}
 MOUNTAIN_CAR = {"total_timesteps": 300_000, "gae_lambda": 0.98, "ent_coef": 0.01}
 DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
 DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "num_minibatches": 4, "norm_obs": False}
-SAC_PENDULUM = {
-    "total_timesteps": 20_000,
-    "learning_starts": 1000,
-    "learning_rate": 0.001,
-    "init_alpha": 0.2,
-    "updates_per_step": 0.2,
-}
+SAC_PENDULUM = {"total_timesteps": 30_000, "learning_starts": 1000}
 SAC_MODES: dict[str, dict[str, Any]] = {
     "share-batch": {},
     "share-buffer": {"share": "buffer"},
     "plain": {"num_agents": 1, "num_envs": 1, "diversity": False},
 }
+# Plain SAC with as many updates as each agent of a team gets.
+EQUAL_UPDATES = SAC_MODES | {"plain": SAC_MODES["plain"] | {"updates_per_step": 0.2}}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "full": {},
     "no-ce": {"collaborate": False},
@@ -132,6 +128,15 @@ PPO_B_PAPER = each_with(
     recompute_adv=False,
     init_log_std=0,
 )
+SAC_PAPER = {
+    "total_timesteps": 1_000_000,
+    "learning_starts": 10_000,
+    "learning_rate": 0.0003,
+    "tau": 0.005,
+    "init_alpha": 1,
+    "target_entropy": -1,
+    "hidden_size": 256,
+}
 
 
 def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> list[Job]:
@@ -158,8 +163,8 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS[:2]),
     ],
     "dice-sac": [
-        *cross("dice_sac", each_with(SAC_MODES, "pendulum", **SAC_PENDULUM), ["Pendulum-v1"], 1),
-        *cross("dice_sac", each_with(SAC_MODES, "200k", total_timesteps=200_000), RUNNERS[:1], 1),
+        *cross("dice_sac", each_with(EQUAL_UPDATES, "short", **SAC_PENDULUM), ["Pendulum-v1"], 1),
+        *cross("dice_sac", EQUAL_UPDATES, RUNNERS[:1], 1),
     ],
     # The papers' claims, at budgets that one machine can afford.
     "barrier-against-clip": [
@@ -188,5 +193,5 @@ STUDIES: dict[str, list[Job]] = {
         *dice_paper("Humanoid", 20_000_000, num_steps=205, num_minibatches=32),
         *dice_paper("Hopper Walker2d", 50_000_000, num_steps=1000, num_minibatches=100),
     ],
-    "full-dice-sac": cross("dice_sac", SAC_MODES, DICE_TASKS),
+    "full-dice-sac": cross("dice_sac", each_with(SAC_MODES, "paper", **SAC_PAPER), DICE_TASKS),
 }

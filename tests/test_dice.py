@@ -299,7 +299,7 @@ def test_temperature_rises_only_below_the_target_entropy():
 
 def test_sac_losses_worked_values():
     """Every network is a constant, and the noise is 0, so ln pi is -0.9189."""
-    args = dice_sac.Args(**tiny(dice_sac, gamma=0.5, init_alpha=2))
+    args = dice_sac.Args(**tiny(dice_sac, gamma=0.5, init_alpha=2, target_entropy=-1))
     team = dice_sac.Team(dice_sac.make_env(args), args)
     constants = {
         team.actor: 0,
@@ -319,8 +319,9 @@ def test_sac_losses_worked_values():
     assert near(losses["qf_loss"], [(3 - y) ** 2 + (1 - y) ** 2 for y in targets], 1e-3)
     assert near(losses["actor_loss"], [-2 * 0.9189 - 1] * 2, 1e-3)
     assert near(losses["alpha_loss"], [math.log(2) * (0.9189 + 1)] * 2, 1e-3)
-    assert near(losses["diversity_qf_loss"], [(2 - 4.25) ** 2, (2 - 0.25) ** 2])
-    assert near(losses["diversity_loss"], [-2, -2])
+    targets = [0.25 + 0.5 * (8 + 2 * 0.9189), 0.25]
+    assert near(losses["diversity_qf_loss"], [(2 - y) ** 2 for y in targets], 1e-3)
+    assert near(losses["diversity_loss"], [-2 * 0.9189 - 2] * 2, 1e-3)
 
 
 def test_sac_slow_copies_follow_after_each_update(updates):

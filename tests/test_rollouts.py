@@ -132,6 +132,31 @@ def test_actions_are_clipped_for_the_env_but_not_for_the_ratio(script, updates):
     )
 
 
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("norm_obs", [False, True])
+def test_the_actor_in_numpy_equals_the_actor(activation, norm_obs):
+    args = ppo_discrete.Args(activation=activation, norm_obs=norm_obs)
+    agent = ppo_discrete.Agent(ppo_discrete.make_env(args), args).requires_grad_(False)
+    for weight in agent.parameters():
+        weight.normal_(std=0.2)
+    agent.normaliser.observe(1 + 2 * torch.randn(50, 4))
+    actor = torch.nn.Sequential(agent.normaliser, agent.actor)
+    obs = 15 * torch.randn(20, 4)  # Some are far enough out to be clipped.
+    logits = ppo_discrete.in_numpy(actor, obs.device)(obs.numpy())
+    torch.testing.assert_close(torch.as_tensor(logits), actor(obs), atol=1e-4, rtol=1e-4)
+
+
+def test_discrete_rollouts_draw_actions_by_their_probabilities():
+    args = ppo_discrete.Args()
+    agent = ppo_discrete.Agent(ppo_discrete.make_env(args), args)
+    agent.actor[-1].weight.data.zero_()
+    agent.actor[-1].bias.data = torch.tensor([0.2, 0.8]).log()
+    envs = ppo_discrete.make_envs(args, lambda env: ppo_discrete.MaskedEnv(env, agent))
+    rollout, *_ = ppo_discrete.collect(agent, envs, *envs.reset(seed=0), num_steps=300)
+    assert near(rollout.action.float().mean(0), [0.8] * args.num_envs, 0.08)
+    assert near(rollout.action.float().mean(), [0.8], 0.02)
+
+
 @each(VECTOR)
 @pytest.mark.parametrize(
     "fault", ["nan observation", "inf observation", "nan reward", "-inf reward"]
