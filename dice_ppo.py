@@ -94,7 +94,7 @@ class Args:
     num_minibatches: Count = 8  # Gradient steps in each pass.
     learning_rate: Positive = 7e-4  # Adam's step size.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
-    max_grad_norm: Positive = 10.0  # Longer gradients are shortened to this, network by network.
+    max_grad_norm: Positive = 10.0  # Longer gradients are shortened to this, agent by agent.
 
     gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
@@ -149,7 +149,8 @@ class Args:
 def diversity_reward(mean: Tensor, target_means: Tensor) -> Tensor:
     """The mean, over the K targets and the action dimensions, of (mean - target's mean)^2.
 
-    mean is (..., A), and target_means (K, ..., A) holds every target's at the same states.
+    The targets are the slow copies of the policies. mean is (..., A), and target_means (K, ..., A)
+    holds every target's at the same states.
     """
     return (mean - target_means).square().mean(-1).mean(0)
 
@@ -157,8 +158,8 @@ def diversity_reward(mean: Tensor, target_means: Tensor) -> Tensor:
 def two_side_clip(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
     """J = clip(r, 0, 1 + eps) * adv, for each sample.
 
-    PPO lets a bad action with a huge ratio cost without limit, and other agents' samples often have
-    huge ratios.
+    The two sides are good and bad actions. PPO lets a bad action with a huge ratio cost without
+    limit, and other agents' samples often have huge ratios.
     """
     return ratio.clamp(0, 1 + eps) * adv
 
@@ -173,6 +174,9 @@ def fuse_gradients(task: Tensor, diversity: Tensor) -> Tensor:
 
     d = unit(unit(g_task) + unit(g_div)),  p = g_task . d,  q = min(g_div . d, p)
     g = d * (p + q) / 2
+
+    p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
+    from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
     """
     middle = unit(task) + unit(diversity)
     # Opposite gradients have no bisector: all that is left of their sum is rounding error.
@@ -202,7 +206,8 @@ def gae(
     delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
     adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
-    Time is the first dimension of every tensor.
+    V is the critic's prediction and s' the next state. `terminated` says that the task itself
+    ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
@@ -213,7 +218,11 @@ def gae(
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
-    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients."""
+    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients.
+
+    Its gradient is r * grad ln pi(a|s), so climbing r * adv makes an action likelier if adv > 0,
+    and rarer if adv < 0.
+    """
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
@@ -234,7 +243,7 @@ def adapt_kl_coef(beta: Tensor, kl: Tensor, target: float) -> Tensor:
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:
-    """loss = 0.5 * mean((R - V)^2)"""
+    """loss = 0.5 * mean((R - V)^2), where R is the target."""
     return 0.5 * (target - value).square().mean()
 
 
@@ -393,10 +402,11 @@ class RewardScaler(nn.Module):
 
     def forward(self, reward: Tensor, ended: Tensor) -> Tensor:
         """Take the rewards (T, N) of the next rollout into the statistics, and scale them."""
-        returns = []
+        returns, running = [], self.running
         for reward_t, carry_t in zip(reward, self.gamma * ~ended, strict=True):
-            returns.append(self.running + reward_t)
-            self.running.copy_(carry_t * returns[-1])
+            returns.append(running + reward_t)
+            running = carry_t * returns[-1]
+        self.running.copy_(running)
         self.returns.observe(torch.cat(returns)[:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
@@ -421,7 +431,7 @@ class Team(nn.Module):
         # Actors give a Gaussian's mean or, for discrete actions, logits.
         self.actor = TeamMLP(inputs, outputs, args, last_gain=0.01)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
-        std_shape = self.size, 1, 0 if self.discrete else outputs  # Empty for discrete actions.
+        std_shape = (self.size, 1, 0) if self.discrete else (self.size, 1, outputs)
         self.log_std = nn.Parameter(torch.full(std_shape, first_log_std(outputs, args)))
         self.critic = TeamMLP(inputs, 1, args, last_gain=1.0)
         if args.diversity_value_network:
@@ -466,7 +476,7 @@ class TeamAdam(nn.Module):
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights = [weight for weight in weights if weight.numel()]
+        self.weights = [weight for weight in weights if weight.numel()]  # log_std may be empty.
         self.sizes = [weight[0].numel() for weight in self.weights]
         self.m = nn.Buffer(torch.zeros(len(self.weights[0]), sum(self.sizes)))
         self.v = nn.Buffer(torch.zeros_like(self.m))
@@ -476,6 +486,7 @@ class TeamAdam(nn.Module):
 
     def gradient(self, losses: Tensor) -> Tensor:
         """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
+        # The graph is kept, because several losses share one forward pass.
         grads = torch.autograd.grad(losses.sum(), self.weights, retain_graph=True)
         return torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
@@ -738,14 +749,19 @@ def share(own: Samples) -> Samples:
 
 @torch.no_grad()
 def judge_diversity(team: Team, samples: Samples, args: Args) -> Batch:
-    """Each agent measures itself against the slow copies, at all the states that it learns from."""
+    """Each agent measures itself against the slow copies, at all the states that it learns from.
+
+    Diversity is a reward, so no gradient flows through it. It favours the actions that lead to
+    states where the agent differs.
+    """
     obs, next_obs, adv = samples.obs, samples.next_obs, samples.adv
     states = obs[:1] if args.collaborate else obs  # Shared rows are all alike: one look will do.
-    reward = diversity_reward(team.actor(obs), team.target_outputs(states))  # (K, B)
+    # (K learners, B, A) against (K copies, 1 or K learners, B, A) -> (K, B)
+    reward = diversity_reward(team.actor(obs), team.target_outputs(states))
     if args.diversity_value_network:
         value, next_value = (team.diversity_critic(x).squeeze(-1) for x in (obs, next_obs))
         lam = args.gae_lambda
-    else:  # With no baseline and lambda 1, GAE is the plain discounted sum.
+    else:  # With no baseline and lambda 1, GAE is the discounted sum, up to the rollout's end.
         value, next_value, lam = torch.zeros_like(reward), torch.zeros_like(reward), 1
     columns = reward, value, next_value, samples.terminated, samples.ended
     diversity_adv = gae_by_row(columns, lam, args)
@@ -829,6 +845,7 @@ def diagnose(team: Team, batch: Batch, args: Args) -> dict[str, Tensor]:
     log_prob = team.policy(batch.obs).log_prob(batch.action)
     return {
         **actor_losses(team, batch, args),
+        # clipfrac also counts r < 1 - eps, which the two-side clip leaves alone.
         **ratio_statistics(log_prob - batch.old_log_prob, args.clip_coef),
         "value_loss": critic_loss(team, batch, args) / team.size,
         "explained_variance": explained_variance(batch.old_value, batch.target),
@@ -878,7 +895,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
                 for rows in order.tensor_split(args.num_minibatches):
                     cosine += fast_update(team, actor_adam, critic_adam, batch, rows, args)
 
-            # 4. Adapt and log. The statistics move only now, so that the update saw what played.
+            # 4. Adapt and log. The normaliser moves only now, so that the update saw what played.
             follow(team.target_actor, team.actor, args.tau if args.delayed_update else 1)
             team.normaliser.observe(raw.obs.flatten(0, 1))
             losses = diagnose(team, batch, args)

@@ -15,8 +15,8 @@ worth, Q(s, a), and the actor climbs Q while staying as random as it can afford 
 DiCE runs K such agents, each in environments of its own, and all learn from all the buffers
 (`Replay.sample`). Fed the same data they would grow alike, so each also earns a reward for acting
 unlike the team (`diversity_reward`), measured against slow copies of the policies
-(`delayed_update`). A third critic learns that reward's return, and the actor steps along the
-bisector of the two gradients (`fuse_gradients`).
+(`delayed_update`). A third critic learns that reward's return, with the same bonus for entropy, and
+the actor steps along the bisector of the two gradients (`fuse_gradients`).
 
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781. SAC: Haarnoja et al., arXiv 1812.05905.
@@ -93,13 +93,13 @@ class Args:
     learning_starts: Whole = 5000  # Steps with random actions, before any learning.
     buffer_size: Steps = 1_000_000  # Steps that the whole team remembers. The oldest go first.
     batch_size: Count = 256  # Samples that each agent learns from in one update.
-    # Updates of each agent for a step of the team. Default: 1 / K, one for each step of its own.
+    # Updates of each agent for a step in any environment. Default: 1 / K, one for each of its own.
     updates_per_step: float | None = None
     learning_rate: Positive = 1e-3  # Adam's step size.
     gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     tau: Fraction = 0.02  # How far the slow copies move to the networks after each update.
     init_alpha: Positive = 0.3  # The first temperature: what entropy is worth against reward.
-    # The entropy that the temperature holds each action dimension to. SAC's usual is -1.
+    # Entropy to hold in each action dimension: 0.69 is uniform, and SAC's usual -1 is narrow.
     target_entropy: Entropy = 0.0
 
     share: Literal["batch", "buffer"] = "batch"  # One draw from the buffers for all, or one each.
@@ -159,7 +159,8 @@ def temperature_loss(log_alpha: Tensor, log_prob: Tensor, target_entropy: float)
 def diversity_reward(mean: Tensor, target_means: Tensor) -> Tensor:
     """The mean, over the K targets and the action dimensions, of (mean - target's mean)^2.
 
-    mean is (..., A), and target_means (K, ..., A) holds every target's at the same states.
+    The targets are the slow copies of the policies. mean is (..., A), and target_means (K, ..., A)
+    holds every target's at the same states.
     """
     return (mean - target_means).square().mean(-1).mean(0)
 
@@ -174,6 +175,9 @@ def fuse_gradients(task: Tensor, diversity: Tensor) -> Tensor:
 
     d = unit(unit(g_task) + unit(g_div)),  p = g_task . d,  q = min(g_div . d, p)
     g = d * (p + q) / 2
+
+    p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
+    from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
     """
     middle = unit(task) + unit(diversity)
     # Opposite gradients have no bisector: all that is left of their sum is rounding error.
@@ -253,7 +257,7 @@ class Critics(nn.Module):
         return torch.stack([twin(x) for twin in self.twins]).squeeze(-1)
 
     def q_diversity(self, obs: Tensor, action: Tensor) -> Tensor:
-        """The estimate (K, B) of the diversity return."""
+        """The estimate (K, B) of the diversity return, with its entropy bonus."""
         assert self.diversity is not None
         return self.diversity(torch.cat([obs, action], -1)).squeeze(-1)
 
@@ -321,7 +325,7 @@ class TeamAdam(nn.Module):
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights = [weight for weight in weights if weight.numel()]
+        self.weights = [weight for weight in weights if weight.numel()]  # log_std may be empty.
         self.sizes = [weight[0].numel() for weight in self.weights]
         self.m = nn.Buffer(torch.zeros(len(self.weights[0]), sum(self.sizes)))
         self.v = nn.Buffer(torch.zeros_like(self.m))
@@ -331,6 +335,7 @@ class TeamAdam(nn.Module):
 
     def gradient(self, losses: Tensor) -> Tensor:
         """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
+        # The graph is kept, because several losses share one forward pass.
         grads = torch.autograd.grad(losses.sum(), self.weights, retain_graph=True)
         return torch.cat([grad.flatten(1) for grad in grads], dim=1)
 
@@ -521,11 +526,12 @@ def compute_losses(team: Team, batch: Batch, noise: Tensor, args: Args) -> dict[
     if not args.diversity:
         return losses
 
-    # The same again, with diversity for the reward and a single critic. The entropy bonus stays in:
-    # it is all that keeps this objective from driving the actions to their bounds.
+    # The same again, with diversity for the reward and a single critic. The entropy bonus stays in,
+    # to hold this objective back from driving the actions to their bounds.
     with torch.no_grad():
         states = obs[:1] if args.share == "batch" else obs  # A shared batch needs one look only.
-        diversity = diversity_reward(mean.tanh(), team.target_actions(states))  # (K, B)
+        # (K learners, B, A) against (K copies, 1 or K learners, B, A) -> (K, B)
+        diversity = diversity_reward(mean.tanh(), team.target_actions(states))
         next_q = team.target_critics.q_diversity(next_obs, next_action)
         target = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
     return losses | {
@@ -588,8 +594,8 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, d
             obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
 
             # 2. Update. Checkpoints hold no replay, so a resumed run too waits for it to fill.
-            updates_due = int(args.update_rate * (team.size * replay.added - args.learning_starts))
-            while updates < updates_due:
+            collected = team.size * replay.added
+            while updates < int(args.update_rate * (collected - args.learning_starts)):
                 batch = replay.sample(args.batch_size, args.share)
                 noise = torch.randn(2, *batch.action.shape, device=run.device)
                 losses = fast_update(team, actor_adam, critic_adam, batch, noise, args)

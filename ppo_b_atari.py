@@ -145,7 +145,8 @@ def gae(
     delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
     adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
-    Time is the first dimension of every tensor.
+    V is the critic's prediction and s' the next state. `terminated` says that the task itself
+    ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
@@ -156,7 +157,11 @@ def gae(
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
-    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients."""
+    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients.
+
+    Its gradient is r * grad ln pi(a|s), so climbing r * adv makes an action likelier if adv > 0,
+    and rarer if adv < 0.
+    """
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
@@ -174,11 +179,13 @@ def barrier_objective(
 ) -> Tensor:
     """J = r * adv + mu * ln(delta - distance), for each sample (equations 14 and 15).
 
-    A gradient step can jump the wall, where the logarithm is NaN. So below a small slack e it goes
-    on along its tangent, ln e + (slack - e) / e, which keeps pushing back where a clamp would not.
+    A gradient step can jump the wall, where the logarithm is NaN. So close to the wall, and past
+    it, the logarithm goes on along its tangent, which keeps pushing back where a clamp would not.
     """
-    slack, e = delta - distance, delta / 100
-    barrier = torch.where(slack > e, slack.clamp(min=e).log(), math.log(e) + (slack - e) / e)
+    slack, edge = delta - distance, delta / 100
+    tangent = math.log(edge) + (slack - edge) / edge
+    # The clamp keeps the gradient of the unused branch finite.
+    barrier = torch.where(slack > edge, slack.clamp(min=edge).log(), tangent)
     return ratio * adv + mu * barrier
 
 
@@ -200,7 +207,7 @@ def slack_statistics(slack: Tensor) -> dict[str, Tensor]:
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:
-    """loss = 0.5 * mean((R - V)^2)"""
+    """loss = 0.5 * mean((R - V)^2), where R is the target."""
     return 0.5 * (target - value).square().mean()
 
 
@@ -366,7 +373,7 @@ def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorE
             repeat_action_probability=args.sticky_actions,
             # The default mode spends a step on each restart, a fake transition.
             autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
-            # These would hide the true score, or where a game ends. `collect` does their work.
+            # These would hide the true score, or where a game ends. We do their work ourselves.
             reward_clipping=False,
             episodic_life=False,
             life_loss_info=False,

@@ -149,7 +149,8 @@ def gae(
     delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
     adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
-    Time is the first dimension of every tensor.
+    V is the critic's prediction and s' the next state. `terminated` says that the task itself
+    ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
@@ -160,7 +161,11 @@ def gae(
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
-    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients."""
+    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients.
+
+    Its gradient is r * grad ln pi(a|s), so climbing r * adv makes an action likelier if adv > 0,
+    and rarer if adv < 0.
+    """
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
@@ -178,11 +183,13 @@ def barrier_objective(
 ) -> Tensor:
     """J = r * adv + mu * ln(delta - distance), for each sample (equations 14 and 15).
 
-    A gradient step can jump the wall, where the logarithm is NaN. So below a small slack e it goes
-    on along its tangent, ln e + (slack - e) / e, which keeps pushing back where a clamp would not.
+    A gradient step can jump the wall, where the logarithm is NaN. So close to the wall, and past
+    it, the logarithm goes on along its tangent, which keeps pushing back where a clamp would not.
     """
-    slack, e = delta - distance, delta / 100
-    barrier = torch.where(slack > e, slack.clamp(min=e).log(), math.log(e) + (slack - e) / e)
+    slack, edge = delta - distance, delta / 100
+    tangent = math.log(edge) + (slack - edge) / edge
+    # The clamp keeps the gradient of the unused branch finite.
+    barrier = torch.where(slack > edge, slack.clamp(min=edge).log(), tangent)
     return ratio * adv + mu * barrier
 
 
@@ -204,7 +211,7 @@ def slack_statistics(slack: Tensor) -> dict[str, Tensor]:
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:
-    """loss = 0.5 * mean((R - V)^2)"""
+    """loss = 0.5 * mean((R - V)^2), where R is the target."""
     return 0.5 * (target - value).square().mean()
 
 
@@ -317,10 +324,11 @@ class RewardScaler(nn.Module):
 
     def forward(self, reward: Tensor, ended: Tensor) -> Tensor:
         """Take the rewards (T, N) of the next rollout into the statistics, and scale them."""
-        returns = []
+        returns, running = [], self.running
         for reward_t, carry_t in zip(reward, self.gamma * ~ended, strict=True):
-            returns.append(self.running + reward_t)
-            self.running.copy_(carry_t * returns[-1])
+            returns.append(running + reward_t)
+            running = carry_t * returns[-1]
+        self.running.copy_(running)
         self.returns.observe(torch.cat(returns)[:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
@@ -642,7 +650,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
                 for rows in order.tensor_split(args.num_minibatches):
                     fast_update(agent, adam, batch, rows, args)
 
-            # 4. Log. The statistics move only now, so that every ratio started at 1.
+            # 4. Log. The normaliser moves only now, so that `old` is what really played.
             agent.normaliser.observe(raw.obs.flatten(0, 1))
             losses = diagnose(agent, batch, args)
             run.log(raw.reward, raw.ended, losses=losses, charts={"learning_rate": adam.lr})

@@ -145,7 +145,8 @@ def gae(
     delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
     adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
-    Time is the first dimension of every tensor.
+    V is the critic's prediction and s' the next state. `terminated` says that the task itself
+    ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
@@ -156,7 +157,11 @@ def gae(
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
-    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients."""
+    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients.
+
+    Its gradient is r * grad ln pi(a|s), so climbing r * adv makes an action likelier if adv > 0,
+    and rarer if adv < 0.
+    """
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
@@ -182,7 +187,7 @@ def adapt_kl_coef(beta: Tensor, kl: Tensor, target: float) -> Tensor:
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:
-    """loss = 0.5 * mean((R - V)^2)"""
+    """loss = 0.5 * mean((R - V)^2), where R is the target."""
     return 0.5 * (target - value).square().mean()
 
 
@@ -295,10 +300,11 @@ class RewardScaler(nn.Module):
 
     def forward(self, reward: Tensor, ended: Tensor) -> Tensor:
         """Take the rewards (T, N) of the next rollout into the statistics, and scale them."""
-        returns = []
+        returns, running = [], self.running
         for reward_t, carry_t in zip(reward, self.gamma * ~ended, strict=True):
-            returns.append(self.running + reward_t)
-            self.running.copy_(carry_t * returns[-1])
+            returns.append(running + reward_t)
+            running = carry_t * returns[-1]
+        self.running.copy_(running)
         self.returns.observe(torch.cat(returns)[:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
@@ -606,7 +612,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
                 for rows in order.tensor_split(args.num_minibatches):
                     fast_update(agent, adam, batch, rows, args)
 
-            # 4. Adapt and log. The statistics move only now, so that every ratio started at 1.
+            # 4. Adapt and log. The normaliser moves only now, so that `old` is what really played.
             agent.normaliser.observe(raw.obs.flatten(0, 1))
             losses = diagnose(agent, batch, args)
             if args.objective == "kl-penalty":

@@ -143,7 +143,8 @@ def gae(
     delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
     adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
-    Time is the first dimension of every tensor.
+    V is the critic's prediction and s' the next state. `terminated` says that the task itself
+    ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
     delta = reward + gamma * ~terminated * next_value - value
@@ -154,7 +155,11 @@ def gae(
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
-    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients."""
+    """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients.
+
+    Its gradient is r * grad ln pi(a|s), so climbing r * adv makes an action likelier if adv > 0,
+    and rarer if adv < 0.
+    """
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
@@ -180,7 +185,7 @@ def adapt_kl_coef(beta: Tensor, kl: Tensor, target: float) -> Tensor:
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:
-    """loss = 0.5 * mean((R - V)^2)"""
+    """loss = 0.5 * mean((R - V)^2), where R is the target."""
     return 0.5 * (target - value).square().mean()
 
 
@@ -286,10 +291,11 @@ class RewardScaler(nn.Module):
 
     def forward(self, reward: Tensor, ended: Tensor) -> Tensor:
         """Take the rewards (T, N) of the next rollout into the statistics, and scale them."""
-        returns = []
+        returns, running = [], self.running
         for reward_t, carry_t in zip(reward, self.gamma * ~ended, strict=True):
-            returns.append(self.running + reward_t)
-            self.running.copy_(carry_t * returns[-1])
+            returns.append(running + reward_t)
+            running = carry_t * returns[-1]
+        self.running.copy_(running)
         self.returns.observe(torch.cat(returns)[:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
@@ -305,14 +311,18 @@ class Agent(nn.Module):
         self.to_env = DiscreteActions(env.action_space)
         self.features = features_of(env.observation_space)
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
-        self.absent = nn.Buffer(torch.as_tensor(self.to_env.absent))  # (A, M)
+        # (A, M): padding, where a part has fewer than M choices.
+        self.absent = nn.Buffer(torch.as_tensor(self.to_env.absent))
         # A tiny last layer starts with all actions about equally likely.
         self.actor = mlp(self.features.size, self.absent.numel(), args, last_gain=0.01)
         self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
         self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
 
     def policy(self, obs: Tensor, illegal: Tensor) -> Categorical:
-        """The action distribution at normalised observations (..., D), over the legal choices."""
+        """The action distribution at normalised observations (..., D), over the legal choices.
+
+        For speed, `collect` draws from it in NumPy. If you change one, change both.
+        """
         logits = self.actor(obs).view(illegal.shape)  # (..., A, M)
         # This gives a probability of exactly 0, as -inf would, but without 0 * inf in the entropy.
         return Categorical(logits.masked_fill(illegal | self.absent, -1e9))
@@ -337,24 +347,30 @@ class Agent(nn.Module):
 
 
 def in_numpy(layer: nn.Module, device: torch.device) -> Callable[[np.ndarray], np.ndarray]:
-    """The layer, as it is now, as a function of NumPy arrays.
+    """A faster layer(x), for NumPy arrays. Build it again whenever the layer has changed.
 
-    On the few observations of one step, torch's overhead is several times all of NumPy's time.
+    On the few observations of one step, calling torch costs far more than the arithmetic.
     """
     state = {name: x.cpu().numpy() for name, x in layer.state_dict().items()}
-    match layer:
-        case nn.Sequential():
-            parts = [in_numpy(part, device) for part in layer]
-            return lambda x: functools.reduce(lambda x, part: part(x), parts, x)
-        case Normaliser(enabled=True):
-            std = np.sqrt(state["var"] + 1e-8)
-            return lambda x: ((x - state["mean"]) / std).clip(-10, 10)
-        case nn.Linear():  # Row by row: for a product of matrices, NumPy would take every core.
-            return lambda x: (state["weight"] @ x[..., None])[..., 0] + state["bias"]
-        case nn.Tanh():
-            return np.tanh
-        case _:  # Any other layer, such as one that you add, stays in torch.
-            return lambda x: layer(torch.as_tensor(x, device=device)).cpu().numpy()
+    if type(layer) is nn.Sequential:
+        parts = [in_numpy(part, device) for part in layer]
+
+        def one_after_another(x: np.ndarray) -> np.ndarray:
+            for part in parts:
+                x = part(x)
+            return x
+
+        return one_after_another
+    if type(layer) is Normaliser and layer.enabled:  # The formula of Normaliser.forward.
+        std = np.sqrt(state["var"] + 1e-8)
+        return lambda x: ((x - state["mean"]) / std).clip(-10, 10)
+    if type(layer) is nn.Linear and "bias" in state:
+        # W x + b, as one matrix-vector product for each x, which keeps NumPy to one core.
+        return lambda x: (state["weight"] @ x[..., None])[..., 0] + state["bias"]
+    if type(layer) is nn.Tanh:
+        return np.tanh
+    # Anything else, such as a layer that you add, stays in torch.
+    return lambda x: layer(torch.as_tensor(x, device=device)).cpu().numpy()
 
 
 class Adam(nn.Module):
@@ -553,10 +569,12 @@ def collect(
     # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
     actor = in_numpy(nn.Sequential(agent.normaliser, agent.actor), device)
     no_mask = np.zeros((envs.num_envs, *agent.absent.shape), dtype=bool)
-    for noise in gumbel(torch.rand(num_steps, *no_mask.shape)).numpy():
-        # This is agent.policy(...).sample(): the legal choice with the largest noisy logit.
-        illegal, logits = info.get("illegal", no_mask), actor(obs).reshape(noise.shape)
-        action = np.where(illegal | agent.to_env.absent, -np.inf, logits + noise).argmax(-1)
+    noise = gumbel(torch.rand(num_steps, *no_mask.shape)).numpy()  # (T, N, A, M)
+    for t in range(num_steps):
+        illegal = info.get("illegal", no_mask)  # MaskedEnv puts it there.
+        logits = actor(obs).reshape(no_mask.shape)  # (N, A, M)
+        logits = np.where(illegal | agent.to_env.absent, -np.inf, logits)
+        action = (logits + noise[t]).argmax(-1)  # (N, A), as in Categorical.sample.
         env_action = agent.to_env(action)
         restarted_obs, info, reward, next_obs, terminated, ended = step_envs(envs, env_action)
         steps.append((obs, illegal, action, reward, next_obs, terminated, ended))
@@ -674,7 +692,7 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
                 for rows in order.tensor_split(args.num_minibatches):
                     fast_update(agent, adam, batch, rows, args)
 
-            # 4. Adapt and log. The statistics move only now, so that every ratio started at 1.
+            # 4. Adapt and log. The normaliser moves only now, so that `old` is what really played.
             agent.normaliser.observe(raw.obs.flatten(0, 1))
             losses = diagnose(agent, batch, args)
             if args.objective == "kl-penalty":
