@@ -89,7 +89,7 @@ PENDULUM = {"total_timesteps": 200_000, "gamma": 0.95, "learning_rate": 0.001}
 MOUNTAIN_CAR = {"total_timesteps": 300_000, "gae_lambda": 0.98, "ent_coef": 0.01}
 DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
 DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "num_minibatches": 4, "norm_obs": False}
-SAC_PENDULUM = {"total_timesteps": 30_000, "learning_starts": 1000}
+SAC_PENDULUM = {"total_timesteps": 15_000, "learning_starts": 1000, "target_entropy": 0.3}
 SAC_MODES: dict[str, dict[str, Any]] = {
     "share-batch": {},
     "share-buffer": {"share": "buffer"},

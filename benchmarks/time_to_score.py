@@ -54,7 +54,7 @@ def describe(result: dict[str, Any] | None) -> str:
     return spent if result["reached"] else f"only {result['return']:.0f} after {spent}"
 
 
-def main(seeds: int = 3, limit: float = 120) -> None:
+def main(seeds: int = 3, limit: float = 60) -> None:
     """Print a table for each task.
 
     Args:
