@@ -352,7 +352,10 @@ class Agent(nn.Module):
         self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
 
     def policy(self, obs: Tensor) -> Gaussian:
-        """The action distribution at normalised observations (..., D)."""
+        """The action distribution at normalised observations (..., D).
+
+        For speed, `collect` draws from it in NumPy. If you change one, change both.
+        """
         mean = self.actor(obs)  # (..., A)
         return Gaussian(mean, self.log_std.expand_as(mean))
 
@@ -367,6 +370,33 @@ class Agent(nn.Module):
         features = torch.as_tensor(obs, device=self.log_std.device)
         policy = self.policy(self.normaliser(features))
         return self.to_env((policy.sample() if sample else policy.mean).cpu().numpy())
+
+
+def in_numpy(layer: nn.Module, device: torch.device) -> Callable[[np.ndarray], np.ndarray]:
+    """A faster layer(x), for NumPy arrays. Build it again whenever the layer has changed.
+
+    On the few observations of one step, calling torch costs far more than the arithmetic.
+    """
+    state = {name: x.cpu().numpy() for name, x in layer.state_dict().items()}
+    if type(layer) is nn.Sequential:
+        parts = [in_numpy(part, device) for part in layer]
+
+        def one_after_another(x: np.ndarray) -> np.ndarray:
+            for part in parts:
+                x = part(x)
+            return x
+
+        return one_after_another
+    if type(layer) is Normaliser and layer.enabled:  # The formula of Normaliser.forward.
+        std = np.sqrt(state["var"] + 1e-8)
+        return lambda x: ((x - state["mean"]) / std).clip(-10, 10)
+    if type(layer) is nn.Linear and "bias" in state:
+        # W x + b, as one matrix-vector product for each x, which keeps NumPy to one core.
+        return lambda x: (state["weight"] @ x[..., None])[..., 0] + state["bias"]
+    if type(layer) is nn.Tanh:
+        return np.tanh
+    # Anything else, such as a layer that you add, stays in torch.
+    return lambda x: layer(torch.as_tensor(x, device=device)).cpu().numpy()
 
 
 class Adam(nn.Module):
@@ -517,10 +547,12 @@ def collect(
 ) -> tuple[Rollout, np.ndarray]:
     """Play on from `obs`. Returns the rollout, and the observations that the next starts from."""
     device, steps = agent.log_std.device, []
-    for _ in range(num_steps):
-        # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
-        policy = agent.policy(agent.normaliser(torch.as_tensor(obs, device=device)))
-        action = policy.sample().cpu().numpy()  # (N, A)
+    # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
+    actor = in_numpy(nn.Sequential(agent.normaliser, agent.actor), device)
+    std = agent.log_std.exp().cpu().numpy()
+    noise = torch.randn(num_steps, envs.num_envs, len(std)).numpy()  # (T, N, A)
+    for t in range(num_steps):
+        action = actor(obs) + std * noise[t]  # (N, A), as in Gaussian.sample.
         env_action = agent.to_env(action)
         restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, env_action)
         steps.append((obs, action, reward, next_obs, terminated, ended))
@@ -764,8 +796,12 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     torch.compiler.reset()  # Graphs of earlier runs in this process count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-    cuda_graphs = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, fullgraph=True, dynamic=False, mode=cuda_graphs)
+    options: dict[str, Any] = {
+        "triton.cudagraphs": device.type == "cuda",
+        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
+        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
+    }
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 class Scoreboard(nn.Module):

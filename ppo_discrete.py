@@ -809,8 +809,12 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     torch.compiler.reset()  # Graphs of earlier runs in this process count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-    cuda_graphs = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, fullgraph=True, dynamic=False, mode=cuda_graphs)
+    options: dict[str, Any] = {
+        "triton.cudagraphs": device.type == "cuda",
+        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
+        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
+    }
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 class Scoreboard(nn.Module):

@@ -161,9 +161,19 @@ def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
     }
 
 
+Runs = list[dict[str, float]]  # What `measure` gave, round by round.
+
+
+def ratio(runs: Runs, baseline: Runs) -> str:
+    """The median of the rounds' ratios of speed, and their range."""
+    ratios = [run["sps"] / other["sps"] for run, other in zip(runs, baseline, strict=True)]
+    spread = "" if runs is baseline else f" ({min(ratios):.1f} to {max(ratios):.1f})"
+    return f"{median(ratios):.2f}{spread}"
+
+
 def race(workload: str, rounds: int) -> str:
     settings, contenders = WORKLOADS[workload]
-    results: dict[str, list[dict[str, float]]] = {x.label: [] for x in contenders}
+    results: dict[str, Runs] = {x.label: [] for x in contenders}
     for _ in range(rounds):
         for contender in contenders:
             results[contender.label].append(measure(contender, settings))
@@ -172,34 +182,14 @@ def race(workload: str, rounds: int) -> str:
     baselines = [x.label for x in contenders if x in (contenders[0], SBX)]
     rows = []
     for label, runs in results.items():
-        ratios = [
-            median(
-                run["sps"] / other["sps"] for run, other in zip(runs, results[name], strict=True)
-            )
-            for name in baselines
-        ]
+        ratios = [ratio(runs, results[name]) for name in baselines]
         sps, memory, start_up = (
             median(run[key] for run in runs) for key in ("sps", "memory", "start_up")
         )
         first = f"{runs[0]['first']:.1f}, then {runs[-1]['first']:.1f}"
-        rows.append(
-            [
-                label,
-                f"{sps:.0f}",
-                *(f"{x:.2f}" for x in ratios),
-                f"{memory:.0f}",
-                f"{start_up:.1f}",
-                first,
-            ]
-        )
-    header = [
-        "Steps/s",
-        *(f"x {name}" for name in baselines),
-        "Peak MB",
-        "Start and exit, s",
-        "First update, s",
-    ]
-    return markdown([workload, *header], rows)
+        rows.append([label, f"{sps:.0f}", *ratios, f"{memory:.0f}", f"{start_up:.1f}", first])
+    header = [workload, "Steps/s", *(f"x {name}" for name in baselines)]
+    return markdown([*header, "Peak MB", "Start and exit, s", "First update, s"], rows)
 
 
 def main(workloads: tuple[str, ...] = tuple(WORKLOADS), rounds: int = 3) -> None:

@@ -157,6 +157,20 @@ def test_discrete_rollouts_draw_actions_by_their_probabilities():
     assert near(rollout.action.float().mean(), [0.8], 0.02)
 
 
+@each(PPO[1:])
+def test_gaussian_rollouts_draw_from_the_policy(script):
+    args = script.Args(env_id="Pendulum-v1", init_log_std=-1)
+    agent = script.Agent(script.make_env(args), args).requires_grad_(False)
+    agent.actor[-1].weight.normal_()
+    agent.normaliser.observe(1 + 2 * torch.randn(50, 3))
+    envs = script.make_envs(args, lambda env: script.FlatEnv(env, agent.features))
+    rollout, _ = script.collect(agent, envs, envs.reset(seed=0)[0], num_steps=200)
+    mean, log_std = agent.policy(agent.normaliser(rollout.obs))
+    noise = (rollout.action - mean) / log_std.exp()
+    assert near(noise.mean(0), [0] * args.num_envs, 0.3)
+    assert near(noise.std(0).mean(), [1], 0.05)
+
+
 @each(VECTOR)
 @pytest.mark.parametrize(
     "fault", ["nan observation", "inf observation", "nan reward", "-inf reward"]

@@ -19,4 +19,4 @@ def test_ratios_are_medians_of_those_within_each_round(monkeypatch):
     rest = {"memory": 1, "start_up": 1, "first": 1}
     monkeypatch.setattr(speed, "measure", lambda *_: {"sps": next(speeds)} | rest)
     last_row = speed.race("team", rounds=3).splitlines()[-1]
-    assert last_row.startswith("| dice_ppo | 300 | 3.00 |")
+    assert last_row.startswith("| dice_ppo | 300 | 3.00 (2.0 to 9.0) |")
