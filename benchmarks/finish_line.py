@@ -42,8 +42,8 @@ class FinishLine(gym.Wrapper):
             os._exit(0)
 
 
-def make(task: str, **rules: float) -> gym.Env:
-    return FinishLine(gym.make(task), **rules)
+def make(**rules: Any) -> gym.Env:
+    return FinishLine(gym.make(rules.pop("task")), **rules)
 
 
 gym.register("FinishLine-v0", make, order_enforce=False, disable_env_checker=True)
