@@ -16,6 +16,7 @@ from helpers import VECTOR, train
 def test_learns_to_act_on_what_it_sees(script, actions):
     if script is dice_sac:
         settings = {"total_timesteps": 1000, "batch_size": 32, "init_alpha": 0.02}
+        settings["target_entropy"] = -1  # The score is that of sampled actions.
     else:
         settings = {"total_timesteps": 3000, "num_steps": 64, "update_epochs": 5}
     _, result = train(script, "Target", {"actions": actions}, learning_rate=0.01, **settings)
