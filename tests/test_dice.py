@@ -43,8 +43,9 @@ def test_the_fused_gradient_opposes_neither(seed, log_scale, likeness):
 
 
 @pytest.mark.parametrize("network", [dice_ppo.TeamMLP, dice_sac.MixedMLP])
-def test_the_batched_team_equals_separate_networks(network):
-    args = dice_sac.Args(num_agents=3, hidden_size=8, precision="float32")
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_the_batched_team_equals_separate_networks(network, activation):
+    args = dice_sac.Args(num_agents=3, hidden_size=8, precision="float32", activation=activation)
     team = network(4, 2, args, last_gain=1)
     singles = [ppo_continuous.mlp(4, 2, args, last_gain=1) for _ in range(3)]
     for k, single in enumerate(singles):
