@@ -89,6 +89,7 @@ PENDULUM = {"total_timesteps": 200_000, "gamma": 0.95, "learning_rate": 0.001}
 MOUNTAIN_CAR = {"total_timesteps": 300_000, "gae_lambda": 0.98, "ent_coef": 0.01}
 DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
 DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "num_minibatches": 4, "norm_obs": False}
+DICE_DOOR_KEY = DICE_GRID | {"ent_coef": 0.01}
 SAC_PENDULUM = {"total_timesteps": 15_000, "learning_starts": 1000, "target_entropy": 0.3}
 SAC_MODES: dict[str, dict[str, Any]] = {
     "share-batch": {},
@@ -161,6 +162,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
         *cross("dice_ppo", {"400k": {"total_timesteps": 400_000}}, ["CartPole-v1"]),
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS[:2]),
+        *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS[1:2]),
     ],
     "dice-sac": [
         *cross("dice_sac", each_with(EQUAL_UPDATES, "short", **SAC_PENDULUM), ["Pendulum-v1"], 1),
@@ -176,7 +178,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
         *cross("ppo_continuous", DEFAULT, DICE_TASKS),
         *cross("ppo_continuous", {"a2c": A2C}, RUNNERS[:2]),
-        *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS, seeds=1),
+        *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS, seeds=1),
         *cross("ppo_discrete", {"door-key": DOOR_KEY}, DICE_GRIDS, seeds=1),
     ],
     "dice-ablations": cross(
