@@ -331,7 +331,7 @@ class TeamAdam(nn.Module):
         self.v = nn.Buffer(torch.zeros_like(self.m))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
-        self.to(self.weights[0].device)
+        self.to(self.weights[0].device)  # The running means live where the weights do.
 
     def gradient(self, losses: Tensor) -> Tensor:
         """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""

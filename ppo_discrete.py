@@ -387,7 +387,7 @@ class Adam(nn.Module):
         self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
-        self.to(self.weights[0].device)
+        self.to(self.weights[0].device)  # The running means live where the weights do.
 
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of the loss with respect to all the weights, as one vector."""
