@@ -1,0 +1,65 @@
+"""What was released keeps working: names, signatures, fields and flags.
+
+fixtures/released.json holds what `interface` gave for commit e29a5ae. It is never regenerated.
+"""
+
+import ast
+import dataclasses
+import inspect
+import json
+import re
+from pathlib import Path
+
+from helpers import ALL, ROOT, each
+
+RELEASED = ROOT / "tests/fixtures/released.json"
+
+
+def parameters(function):
+    """Each parameter as it would be written, as `name`, `name=default`, `*name` or `**name`."""
+    return [
+        str(x.replace(annotation=x.empty)) + (" by keyword" if x.kind == x.KEYWORD_ONLY else "")
+        for x in inspect.signature(function).parameters.values()
+    ]
+
+
+def describe(script, name):
+    thing = script
+    for part in name.split("."):
+        thing = getattr(thing, part)
+    if dataclasses.is_dataclass(thing):  # Defaults are tuned, so only names and order count.
+        return [x.name + ("=" if x.kw_only else "") for x in dataclasses.fields(thing)]
+    return parameters(thing) if inspect.isfunction(thing) or inspect.isclass(thing) else []
+
+
+def interface(script):
+    names = []
+    for node in ast.parse(Path(script.__file__).read_text("utf-8")).body:
+        if isinstance(node, ast.Assign):
+            names.append(node.targets[0].id)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "RunError":
+            methods = [x for x in node.body if isinstance(x, ast.FunctionDef)]
+            methods = methods if isinstance(node, ast.ClassDef) else []
+            names += [node.name, *(f"{node.name}.{x.name}" for x in methods)]
+    return {name: describe(script, name) for name in names}
+
+
+def flags_in(text):
+    return sorted(set(re.findall(r"--[a-z][a-z-]+", text)))
+
+
+@each(ALL)
+def test_released_names_take_the_arguments_that_they_took(script):
+    assert issubclass(script.RunError, ValueError)
+    for name, released in json.loads(RELEASED.read_text())[script.SCRIPT]["names"].items():
+        today = describe(script, name)
+        assert today[: len(released)] == released, name
+        assert all("=" in added for added in today[len(released) :]), name
+        if hasattr(getattr(script, name, None), "_fields"):  # Programs unpack a tuple.
+            assert today == released, name
+
+
+@each(ALL)
+def test_released_flags_are_still_offered(script, command):
+    released = json.loads(RELEASED.read_text())[script.SCRIPT]["flags"]
+    assert set(released) <= set(flags_in(command(script, "--help")[1]))
