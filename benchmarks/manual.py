@@ -87,7 +87,7 @@ def filled_results() -> str:
         tables = f"{score_table(groups)}\n\n{comparison_table(groups)}".strip()
         return f"<!-- study: {marker[1]} -->\n{tables}\n<!-- end -->"
 
-    return TABLE.sub(table, RESULTS.read_text())
+    return TABLE.sub(table, RESULTS.read_text("utf-8"))
 
 
 def main() -> None:
@@ -97,8 +97,8 @@ def main() -> None:
     draw_objectives("two-side-clip", ["clip", "two-side clip"])
     draw_toy_barrier()
     draw_fusion()
-    RESULTS.write_text(filled_results())
-    for study in TABLE.findall(RESULTS.read_text()):
+    RESULTS.write_text(filled_results(), "utf-8")
+    for study in TABLE.findall(RESULTS.read_text("utf-8")):
         tags = DIAGNOSTICS if study == "dice-ablations" else []
         plot(stored_runs(study), FIGURES / f"study-{study}.png", RETURN, *tags)
 

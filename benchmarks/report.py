@@ -2,46 +2,102 @@
 
     python -m benchmarks.report runs --out report
 
-Runs count as one method when only their task and seed differ.
+Runs count as one method when only their task and seed differ. A task is an id with its env_kwargs,
+and each edit of a script is a method of its own.
 """
 
 import math
+import re
 import sys
-from collections import defaultdict
+import textwrap
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
-from matplotlib.figure import Figure
-from scipy import stats
 
-from benchmarks.studies import INCIDENTAL, flags
-from benchmarks.summaries import RETURN, find_summaries
+from benchmarks.studies import INCIDENTAL, _older_settings
+from benchmarks.summaries import RETURN, _find, _flaw
+
+try:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from scipy import stats
+except ModuleNotFoundError as error:
+    sys.exit(f"error: reports need {error.name}. Install it with: pip install matplotlib scipy")
 
 Summary = dict[str, Any]
 Groups = dict[str, dict[str, list[Summary]]]  # Task, then method, then one summary for each seed.
 
 
+def _differences(all_values: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """For each dict, as text, the entries in which the dicts do not all agree."""
+    texts: list[dict[str, str]] = [{} for _ in all_values]
+    for name in dict.fromkeys(name for values in all_values for name in values):
+        held = [values[name] for values in all_values if name in values]
+        if len(held) == len(all_values) and all(x == held[0] for x in held):
+            continue
+        # Equal values, such as 50000 and 5e4, read the same. Others, such as 1 and "1", do not.
+        others = {str(x) for x in held if not isinstance(x, str)}
+        for text, values in zip(texts, all_values, strict=True):
+            if name in values:
+                value = next((x for x in held if x == values[name]), values[name])
+                text[name] = repr(value) if str(value) in others else str(value)
+    return texts
+
+
+def _script_names(runs: list[Summary]) -> list[str]:
+    """The file that made each run, with the hash of its text where the name could mean two."""
+    names: dict[tuple[str, str | None], str] = {}
+    copies = [(run["script"], run.get("source")) for run in runs]
+    for copy, run in zip(copies, runs, strict=True):
+        names.setdefault(copy, (run.get("file") or run["script"]).removesuffix(".py"))
+    counts = Counter(names.values())
+    for (script, source), name in names.items():
+        if counts[name] > 1:
+            names[script, source] += f" (source {source or f'of {script} unknown'})"
+    return [names[copy] for copy in copies]
+
+
 def method_names(runs: list[Summary]) -> list[str]:
     """A run's script, with the settings in which it differs from other runs of that script."""
-    names = []
-    for run in runs:
-        peers = [other["settings"] for other in runs if other["script"] == run["script"]]
-        differing = {
-            name: value
-            for name, value in run["settings"].items()
-            if name not in INCIDENTAL | {"env_id", "seed"}
-            and any(peer.get(name) != value for peer in peers)
-        }
-        names.append(" ".join([run["script"], *flags(differing)]))
+    names = _script_names(runs)
+    for script in {run["script"] for run in runs}:
+        peers = [i for i, run in enumerate(runs) if run["script"] == script]
+        ignored = INCIDENTAL | {"env_id", "env_kwargs", "seed"}
+        settings = [
+            {k: x for k, x in runs[i]["settings"].items() if k not in ignored} for i in peers
+        ]
+        if len({frozenset(own) for own in settings}) > 1:
+            known = set().union(*settings)
+            older = {name: x for name, x in _older_settings(script).items() if name in known}
+            settings = [own | {k: x for k, x in older.items() if k not in own} for own in settings]
+        differences = _differences(settings)
+        order = list(dict.fromkeys(name for own in differences for name in own))
+        for i, own in zip(peers, differences, strict=True):
+            for name in filter(own.__contains__, order):
+                flag = name.replace("_", "-")
+                switches = {"True": f" --{flag}", "False": f" --no-{flag}"}
+                names[i] += switches.get(own[name], f" --{flag} {own[name]}")
+    return names
+
+
+def _task_names(runs: list[Summary]) -> list[str]:
+    """A run's id, with the env_kwargs in which it differs from other runs of that id."""
+    names = [run["settings"]["env_id"] for run in runs]
+    for env_id in set(names):
+        peers = [i for i, run in enumerate(runs) if run["settings"]["env_id"] == env_id]
+        kwargs = [runs[i]["settings"].get("env_kwargs") or {} for i in peers]
+        for i, own in zip(peers, _differences(kwargs), strict=True):
+            names[i] += "".join(f" {key}={text}" for key, text in own.items())
     return names
 
 
 def group(runs: list[Summary], methods: list[str]) -> Groups:
     groups: Groups = defaultdict(lambda: defaultdict(list))
-    for run, method in zip(runs, methods, strict=True):
-        groups[run["settings"]["env_id"]][method].append(run)
+    for run, task, method in zip(runs, _task_names(runs), methods, strict=True):
+        groups[task][method].append(run)
     return groups
 
 
@@ -50,11 +106,38 @@ def mean(runs: list[Summary], metric: str) -> float:
 
 
 def number(x: float) -> str:
+    if 0 < abs(x) < 0.1:
+        return f"{x:.3g}"
     return f"{x:.0f}" if abs(x) >= 1000 else f"{x:.1f}" if abs(x) >= 10 else f"{x:.2f}"
 
 
+def _one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _verbatim(text: str) -> str:
+    """A user's text for a Markdown page: as code, if any of it could be taken for markup."""
+    text = _one_line(text)
+    if not re.search(r"[\\`*$<>&~\[\]|#]|\b_|_\b|  |:\w+:", text):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    gap = " " if "`" in text else ""
+    return f"{fence}{gap}{text}{gap}{fence}"
+
+
 def markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    lines = [header, ["---"] * len(header), *rows]
+    cells = [[_one_line(cell).replace("|", "\\|") for cell in line] for line in lines]
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _ends(runs: list[Summary]) -> np.ndarray | None:
+    """Each run's mean return over its last tenth, unless one of them has no episode there."""
+    ends = [
+        [value for step, value in run["curves"].get(RETURN, []) if step > 0.9 * run["steps"]]
+        for run in runs
+    ]
+    return np.array([np.mean(end) for end in ends]) if all(ends) else None
 
 
 def last_tenth(runs: list[Summary]) -> str:
@@ -63,13 +146,8 @@ def last_tenth(runs: list[Summary]) -> str:
     One agent of a team needs far more of the run for 100 episodes than a lone agent does, so
     `reward_100` lags. This covers the same stretch for all, and every agent of a team.
     """
-    ends = [
-        [value for step, value in run["curves"].get(RETURN, []) if step > 0.9 * run["steps"]]
-        for run in runs
-    ]
-    if not all(ends):
+    if (means := _ends(runs)) is None:
         return "no episode"
-    means = np.array([np.mean(end) for end in ends])
     spread = f" ({number(means.min())} to {number(means.max())})" if len(runs) > 1 else ""
     return number(means.mean()) + spread
 
@@ -79,12 +157,15 @@ def score_table(groups: Groups) -> str:
     for task, methods in groups.items():
         for method, runs in methods.items():
             steps = ", ".join(dict.fromkeys(f"{run['steps']:,}" for run in runs))
-            seeds = ", ".join(f"{number(r['reward_100'])} ({r['settings']['seed']})" for r in runs)
+            seeds = ", ".join(
+                f"{number(r['reward_100'])} ({r['settings'].get('seed', '?')})" for r in runs
+            )
             recent = number(mean(runs, "reward_100"))
-            if "mean_reward_100" in runs[0]:
+            if all(run.get("mean_reward_100") is not None for run in runs):
                 recent += f" (team {number(mean(runs, 'mean_reward_100'))})"
             overall = number(mean(runs, "reward_all"))
-            rows.append([task, method, steps, recent, seeds, overall, last_tenth(runs)])
+            names = _verbatim(task), _verbatim(method)
+            rows.append([*names, steps, recent, seeds, overall, last_tenth(runs)])
     scores = ["`reward_100`", "Each (seed)", "`reward_all`", "Last tenth"]
     return markdown(["Task", "Method", "Steps", *scores], rows)
 
@@ -94,14 +175,38 @@ def interquartile_mean(*tasks: np.ndarray) -> float:
     return float(stats.trim_mean(np.concatenate(tasks), 0.25))
 
 
+def _margin(samples: list[np.ndarray], weights: list[float]) -> float:
+    """Half the width of Welch's 95% interval for a weighted sum of the samples' means."""
+    parts = np.array([w**2 * x.var(ddof=1) / len(x) for x, w in zip(samples, weights, strict=True)])
+    if not parts.sum():
+        return 0.0
+    freedom = 1 / ((parts / parts.sum()) ** 2 / [len(x) - 1 for x in samples]).sum()
+    return float(stats.t.ppf(0.975, freedom) * np.sqrt(parts.sum()))
+
+
+def _bounds(tasks: list[np.ndarray]) -> tuple[float, float]:
+    """A 95% t interval for the interquartile mean, from the spread of the seeds within each task.
+
+    A trimmed mean varies as the scores do once the trimmed ones are pulled in to the nearest that
+    is kept (Yuen, 1974). With a handful of runs that spread is often far too small by luck, as is
+    a bootstrap's, so the interval is never narrower than the one for the plain mean.
+    """
+    scores = np.sort(np.concatenate(tasks))
+    kept = scores[len(scores) // 4 : len(scores) - len(scores) // 4]
+    margin = max(
+        _margin([x.clip(kept[0], kept[-1]) for x in tasks], [len(x) / len(kept) for x in tasks]),
+        _margin(tasks, [len(x) / len(scores) for x in tasks]),
+    )
+    centre = interquartile_mean(*tasks)
+    return centre - margin, centre + margin
+
+
 def interval(tasks: list[np.ndarray]) -> str:
-    """A 95% bootstrap interval, drawing seeds afresh within each task."""
+    """A 95% interval for the interquartile mean that endless seeds would give on these tasks."""
     if min(map(len, tasks)) < 2:
         return "needs 2 seeds"
-    low, high = stats.bootstrap(
-        tasks, interquartile_mean, n_resamples=2000, method="percentile", rng=0
-    ).confidence_interval
-    return f"{low:.2f} to {high:.2f}"
+    low, high = _bounds([np.asarray(task, float) for task in tasks])
+    return f"{low:z.2f} to {high:z.2f}"
 
 
 def comparison_table(groups: Groups) -> str:
@@ -124,7 +229,7 @@ def comparison_table(groups: Groups) -> str:
     for name in names:
         tasks = [scaled(name, task) for task in shared]
         won = wins(name, "reward_100"), wins(name, "reward_all")
-        rows.append([name, *won, f"{interquartile_mean(*tasks):.2f}", interval(tasks)])
+        rows.append([_verbatim(name), *won, f"{interquartile_mean(*tasks):.2f}", interval(tasks)])
     header = ["Method", "Won on `reward_100`", "Won on `reward_all`", "IQM", "95% interval"]
     return (
         f"Tasks that all methods have run: {len(shared)}. IQM is the interquartile mean of "
@@ -133,16 +238,23 @@ def comparison_table(groups: Groups) -> str:
     )
 
 
+@rc_context({"text.parse_math": False, "text.usetex": False})  # A user's $ is a dollar sign.
 def plot(groups: Groups, path: Path, *tags: str) -> None:
     """A panel for each task and tag: the mean over seeds, in a band from lowest to highest."""
     panels = [(task, methods, tag) for task, methods in groups.items() for tag in tags]
     columns = min(len(panels), 3 if len(panels) != 4 else 2)
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(4 * columns, 6), 3 * rows + 0.5), layout="constrained")
     names = list(dict.fromkeys(name for methods in groups.values() for name in methods))
+    width = max(4 * columns, 6)  # In inches, each of which holds about 11 letters.
+    labels = {name: textwrap.fill(_one_line(name), 11 * width - 6) for name in names}
+    across = max(1, min(columns, 11 * width // (max(map(len, labels.values())) + 6)))
+    legend_lines = math.ceil(sum(1 + label.count("\n") for label in labels.values()) / across)
+    height = 3 * rows + max(0.5, 0.22 * legend_lines)
+    figure = Figure(figsize=(width, height), layout="constrained")
     lines = {}
     for i, (task, methods, tag) in enumerate(panels):
-        axes = figure.add_subplot(rows, columns, i + 1, title=task, xlabel="steps")
+        title = textwrap.fill(_one_line(task), 9 * width // columns, max_lines=4)
+        axes = figure.add_subplot(rows, columns, i + 1, title=title, xlabel="steps")
         axes.set_ylabel(tag.split("/")[-1].replace("_", " "))
         axes.ticklabel_format(axis="x", scilimits=(0, 0))
         for name, runs in methods.items():
@@ -157,33 +269,85 @@ def plot(groups: Groups, path: Path, *tags: str) -> None:
                     steps, values.min(0), values.max(0), color=f"C{index}", alpha=0.2, lw=0
                 )
     if lines:
+        shown = [labels[name] for name in lines]
         figure.legend(
-            lines.values(), lines, loc="outside lower center", ncols=columns, frameon=False
+            lines.values(), shown, loc="outside lower center", ncols=across, frameon=False
         )
     figure.savefig(path, dpi=80)
 
 
-def main(folders: list[Path], /, out: Path = Path("report"), tag: str = RETURN) -> None:
+def _comparisons(groups: Groups) -> list[str]:
+    """The comparison of all methods or, if no task has them all, one for each set that met."""
+    if table := comparison_table(groups):
+        return [table]
+    meetings: dict[frozenset[str], Groups] = defaultdict(dict)
+    for task, methods in groups.items():
+        meetings[frozenset(methods)][task] = methods
+    if len(meetings) == 1:  # There is only one method.
+        return []
+    return ["No task was run by all the methods."] + [
+        f"On {', '.join(map(_verbatim, tasks))} alone:\n\n{table}"
+        for tasks in meetings.values()
+        if (table := comparison_table(tasks))
+    ]
+
+
+def _left_out(notes: list[str]) -> str:
+    return "Left out:\n\n" + "\n".join(f"- {_verbatim(note)}" for note in notes) if notes else ""
+
+
+def _publish(groups: Groups, out: Path, tag: str, *remarks: str) -> None:
+    """Write the curves and the tables, and print the tables."""
+    page = "\n\n".join(filter(None, [score_table(groups), *_comparisons(groups), *remarks]))
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "table.md").write_text(page + "\n", "utf-8")
+        plot(groups, out / "curves.png", tag)
+    except OSError as error:
+        sys.exit(f"error: cannot write to {out}: {error}. Pick another --out.")
+    print(f"{page}\n\nWrote {out / 'table.md'} and {out / 'curves.png'}.")
+
+
+def _print_any_text() -> None:
+    """Have a letter that the console lacks printed as an escape, where it would raise an error."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def main(
+    folders: list[Path], /, out: Path = Path("report"), tag: str = RETURN, unfinished: bool = False
+) -> None:
     """Write curves.png and table.md for all the runs below some folders.
 
     Args:
         folders: Where to look for runs.
         out: The folder to write to.
         tag: The curve to draw: the return, or losses/kl, entropy, ratio or gradient_cosine.
+        unfinished: Show runs that stopped early too, apart from the finished ones.
     """
-    found = [run for folder in folders for run in find_summaries(folder)]
-    runs = [run for run in found if run["reward_100"] is not None]
+    if missing := [folder for folder in folders if not folder.exists()]:
+        sys.exit(f"error: there is no {missing[0]}. Give a folder that holds runs.")
+    found, notes = _find(folders)
+    runs = []
+    for place, run in found.items():
+        if flaw := _flaw(run):
+            notes.append(f"{place}: {flaw}")
+        elif run.get("finished", True) or unfinished:
+            runs.append(run)
+        else:
+            notes.append(f"{place}: unfinished at step {run['steps']:,} (--unfinished shows it)")
     if not runs:
-        sys.exit("error: found no run with a finished episode. Give a folder that holds runs.")
-    if len(runs) < len(found):
-        print(f"Left out {len(found) - len(runs)} runs in which no episode ended.")
-    groups = group(runs, method_names(runs))
-    out.mkdir(parents=True, exist_ok=True)
-    plot(groups, out / "curves.png", tag)
-    tables = f"{score_table(groups)}\n\n{comparison_table(groups)}".strip()
-    (out / "table.md").write_text(tables + "\n")
-    print(f"{tables}\n\nWrote {out / 'table.md'} and {out / 'curves.png'}.")
+        problem = "error: found no finished run in which an episode ended."
+        sys.exit(f"{problem} {_left_out(notes) or 'Give a folder that holds runs.'}")
+    tags = {name: None for run in runs for name in run["curves"]}
+    if tag != RETURN and tag not in tags:
+        sys.exit(f"error: these runs have no curve {tag}. Give --tag one of: {', '.join(tags)}")
+    methods = [
+        name if run.get("finished", True) else f"{name} (unfinished at {run['steps']:,})"
+        for name, run in zip(method_names(runs), runs, strict=True)
+    ]
+    _publish(group(runs, methods), out, tag, _left_out(notes))
 
 
 if __name__ == "__main__":
+    _print_any_text()
     tyro.cli(main)

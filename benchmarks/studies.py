@@ -3,14 +3,54 @@
 import importlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
 SUMMARIES = ROOT / "benchmarks/results"
 # Settings that choose where and how fast a run happens, and not what it is.
-INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "agent"}
+INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "workers", "agent"}
+_SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
+
+
+def _older_settings(script: str) -> dict[str, Any]:
+    """The values that held before a script had these settings, for the runs that lack them."""
+    if script not in _SCRIPTS:  # The name may come from someone else's file: import only ours.
+        return {}
+    return getattr(importlib.import_module(script), "_FORMAT_1_SETTINGS", {})
+
+
+def _read_json(path: Path) -> Any:
+    """What a file holds, or None if it is missing or is not JSON."""
+    try:
+        return json.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _is_result(content: Any) -> bool:
+    """Whether some JSON is a run's result.json or its summary."""
+    match content:
+        case {
+            "script": str(),
+            "steps": int(),
+            "settings": {"env_id": str()},
+            "reward_100": int() | float() | None,
+            "reward_all": int() | float() | None,
+        }:
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class _Program:
+    """What it takes to start a job's trainer."""
+
+    script: Path
+    words: list[str]
+    variables: dict[str, str] = field(default_factory=dict)  # For its environment, on this machine.
+    modules: dict[str, bytes] = field(default_factory=dict)  # The user's files, for a Ray node.
 
 
 @dataclass(frozen=True)
@@ -28,14 +68,23 @@ class Job:
 
     def matches(self, result: dict[str, Any]) -> bool:
         """Whether a result comes from this job's settings, given the script's defaults of today."""
-        wanted = asdict(importlib.import_module(self.script).Args(**self.settings))
-        return all(result["settings"].get(k) == x for k, x in wanted.items() if k not in INCIDENTAL)
+        args = importlib.import_module(self.script).Args(**self.settings)
+        wanted = {name: x for name, x in asdict(args).items() if name not in INCIDENTAL}
+        wanted = json.loads(json.dumps(wanted))  # As a result holds them: tuples become lists.
+        older = _older_settings(self.script)
+        if wanted.get("action_masks") == "any" and ":" not in args.env_id:
+            # A stock task gives a mask in `info` or not at all, so older runs saw every mask.
+            older = older | {"action_masks": "any"}
+        held = older | result["settings"]
+        return all(held.get(name) == x for name, x in wanted.items())
 
     def summary(self, summaries: Path = SUMMARIES) -> dict[str, Any] | None:
         """The stored summary of this run, unless there is none or it is out of date."""
-        path = summaries / f"{self.name}.json"
-        summary = json.loads(path.read_text()) if path.exists() else None
-        return summary if summary and self.matches(summary) else None
+        summary = _read_json(summaries / f"{self.name}.json")
+        return summary if _is_result(summary) and self.matches(summary) else None
+
+    def _program(self) -> _Program:
+        return _Program(ROOT / f"{self.script}.py", flags(self.settings))
 
 
 def flags(settings: dict[str, Any]) -> list[str]:
@@ -76,7 +125,7 @@ def mujoco(names: str) -> list[str]:
 
 
 def atari_games() -> list[str]:
-    rows = (ROOT / "benchmarks/published/ppo-b-atari.csv").read_text().splitlines()[2:]
+    rows = (ROOT / "benchmarks/published/ppo-b-atari.csv").read_text("utf-8").splitlines()[2:]
     return [f"ALE/{row.split(',')[0]}-v5" for row in rows]
 
 

@@ -1,15 +1,49 @@
 """From run folders to tables and curves."""
 
+import json
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
+from scipy import stats
 
 import dice_ppo
 import ppo_discrete
 from benchmarks import report
-from benchmarks.summaries import RETURN, summarise
-from helpers import train
+from benchmarks.summaries import RETURN, find_summaries, summarise, write_summary
+from helpers import ROOT, run_python, train
+
+
+def store(path, score, seed=1, settings=None, **changes):
+    """Write the summary of a made-up run."""
+    run = {
+        "script": "ppo_discrete",
+        "steps": 100,
+        "finished": True,
+        "reward_100": score,
+        "reward_all": score,
+        "settings": {"env_id": "Task-v0", "env_kwargs": {}, "seed": seed} | (settings or {}),
+        "curves": {RETURN: [[50, 0], [100, score]]},
+    }
+    path = Path("runs", f"{path}.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(run | changes, ensure_ascii=False), "utf-8")
+
+
+def page(*folders, **options):
+    report.main([Path(folder) for folder in folders or ["runs"]], **options)
+    return Path("report/table.md").read_text("utf-8")
+
+
+def rows(text):
+    """The cells of the table of scores."""
+    lines = text.split("\n\n")[0].splitlines()[2:]
+    return [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in lines]
 
 
 def test_a_summary_holds_the_curve_of_the_run():
@@ -23,7 +57,7 @@ def test_a_users_own_runs():
     for seed in 1, 2:
         for gamma in 0.5, 0.9:
             train(ppo_discrete, seed=seed, gamma=gamma)
-        train(dice_ppo, seed=seed)
+        train(dice_ppo, "Probe", {"actions": "discrete"}, seed=seed)
     train(ppo_discrete, "Counter", {"ending": "never"})
     report.main([Path("runs")])
     table = Path("report/table.md").read_text()
@@ -53,7 +87,164 @@ def test_wins_and_interquartile_mean_worked_values():
         "unshared": {"b": runs(1, 2)},
     }
     # Scaled, a has 0.6, 1, 0, 1 and b has 0, 0.2, 0.5, 0.5.
+    # Each margin is here the plain mean's. For a, the tasks add 0.01 and 0.0625 to its variance,
+    # with 1.31 degrees of freedom. For b only the first task varies: 12.706 * 0.05.
     assert report.comparison_table(groups).splitlines()[-2:] == [
-        "| a | 1 | 0 | 0.80 | 0.30 to 1.00 |",
-        "| b | 0 | 1 | 0.35 | 0.25 to 0.35 |",
+        "| a | 1 | 0 | 0.80 | -1.19 to 2.79 |",
+        "| b | 0 | 1 | 0.35 | -0.29 to 0.99 |",
     ]
+
+
+def test_an_unfinished_run_is_left_out_and_named():
+    store("whole", 9.82)
+    store("broken", 1.33, seed=2, steps=10, finished=False)
+    store("empty", None, seed=3)
+    store("nan", float("nan"), seed=4)
+    text = page()
+    assert [row[3:5] for row in rows(text)] == [["9.82", "9.82 (1)"]]
+    assert "broken.json: unfinished at step 10" in text and "empty.json: no episode" in text
+    assert "nan.json: its score is not finite" in text
+    shown = {row[1]: row[3] for row in rows(page(unfinished=True))}
+    assert shown == {"ppo_discrete": "9.82", "ppo_discrete (unfinished at 10)": "1.33"}
+    with pytest.raises(SystemExit, match=r"(?s)no finished run.*broken.json"):
+        page("runs/broken.json")
+
+
+def test_a_run_counts_once_however_it_is_reached():
+    for seed in 1, 2:
+        train(ppo_discrete, seed=seed, run_dir=f"runs/inner/{seed}")
+    once = rows(page())
+    write_summary(Path("runs/inner/1"), Path("runs/summary.json"))
+    shutil.copytree("runs/inner/2", "runs/backup")
+    shutil.copy("runs/inner/2/result.json", "runs/kept.json")
+    Path("link").symlink_to("runs")
+    assert len(find_summaries(Path("runs"))) == 2
+    assert rows(page("runs/inner", "runs", "link", Path("runs").absolute())) == once
+
+
+def test_edited_copies_are_methods_of_their_own():
+    copies = [("a" * 12, "edit.py"), ("b" * 12, "edit.py"), ("c" * 12, "other.py"), (None, None)]
+    for i, (source, file) in enumerate([*copies, (f"{'a' * 12}+{'b' * 12}", "edit.py")]):
+        store(i, i, source=source, file=file)
+    store("renamed", 4, seed=2, source="c" * 12, file="renamed.py")
+    store("older", 5, seed=2)
+    assert {row[1]: row[3] for row in rows(page())} == {
+        "edit (source aaaaaaaaaaaa)": "0.00",
+        "edit (source bbbbbbbbbbbb)": "1.00",
+        "other": "3.00",
+        "ppo_discrete": "4.00",
+        "edit (source aaaaaaaaaaaa+bbbbbbbbbbbb)": "4.00",
+    }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"{", b"\xff\xfe\x00", b"[1]", b'{"settings": 1, "reward_100": 2}', b"[" * 10**5],
+    ids=["empty", "cut", "binary", "list", "alike", "deep"],
+)
+def test_other_json_files_are_skipped(content):
+    store("run", 3)
+    Path("runs/folder.json").mkdir()
+    for path in "runs/notes.json", "runs/folder.json/result.json":
+        Path(path).write_bytes(content)
+    assert [row[3] for row in rows(page())] == ["3.00"]
+
+
+def test_a_damaged_result_is_named():
+    store("run", 3)
+    Path("runs/result.json").write_text('{"script": "ppo')
+    assert "result.json: cannot be read" in page()
+
+
+def test_each_set_of_env_kwargs_is_a_task():
+    for i, pay in enumerate([1, 5, "5"]):
+        for gamma in 0.5, 0.9:
+            settings = {"gamma": gamma, "env_kwargs": {"length": 10, "pay": pay}}
+            store(f"{i}-{gamma}", gamma, settings=settings)
+    text = page()
+    assert [row[:2] for row in rows(text)] == [
+        [f"Task-v0 pay={pay}", f"ppo_discrete --gamma {gamma}"]
+        for pay in ("1", "5", "'5'")
+        for gamma in (0.5, 0.9)
+    ]
+    assert "all methods have run: 3." in text and "| ppo_discrete --gamma 0.9 | 3 | 3 |" in text
+
+
+def test_methods_that_met_are_compared_although_another_is_elsewhere():
+    store("a", 1, settings={"gamma": 0.5})
+    store("b", 2, settings={"gamma": 0.9})
+    store("c", 3, script="dice_ppo", settings={"env_id": "Other-v0"})
+    text = page()
+    assert "On Task-v0 alone" in text and "| ppo_discrete --gamma 0.9 | 1 | 1 |" in text
+
+
+def test_equal_and_missing_settings_do_not_split_a_method(monkeypatch):
+    monkeypatch.setattr(ppo_discrete, "_FORMAT_1_SETTINGS", {"new": 1.0}, raising=False)
+    store("a", 1, settings={"total_timesteps": 50000})
+    store("b", 3, 2, {"total_timesteps": 5e4, "new": 1, "workers": 4})
+    store("c", 7, 3, {"total_timesteps": 9, "new": 1, "unknown": True})
+    assert {row[1]: row[3] for row in rows(page())} == {
+        "ppo_discrete --total-timesteps 50000": "2.00",
+        "ppo_discrete --total-timesteps 9 --unknown": "7.00",
+    }
+
+
+@pytest.mark.parametrize(
+    ("typed", "cell"),
+    [
+        ("a|b", r"`{}a\|b`"),
+        ("$HOME/a_b_c/$USER", "`{}$HOME/a_b_c/$USER`"),
+        (r"C:\new\*x*<b>", r"`{}C:\new\*x*<b>`"),
+        ("`x`", "`` {}`x` ``"),
+    ],
+)
+def test_users_text_stays_text(typed, cell, monkeypatch):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: figures.append(x) or save(x, *a, **k))
+    store("a", 1, settings={"note": typed, "env_kwargs": {"path": typed}})
+    store("b", 2, settings={"note": "two\nlines", "env_kwargs": {"path": "plain"}})
+    first, second = rows(page())
+    assert first[:2] == [cell.format("Task-v0 path="), cell.format("ppo_discrete --note ")]
+    assert len(first) == len(second) == 7
+    drawn = [text for text in figures[0].findobj(Text) if typed in text.get_text()]
+    assert len(drawn) == 2 and not any(text.get_parse_math() for text in drawn)
+
+
+def test_small_rewards_keep_their_digits():
+    store("a", 1e-4)
+    assert rows(page())[0][3:] == ["0.0001", "0.0001 (1)", "0.0001", "0.0001"]
+    assert [report.number(x) for x in (0, -0.01234, 3e-9)] == ["0.00", "-0.0123", "3e-09"]
+
+
+def test_files_are_utf_8_in_any_locale():
+    store("a", 1, settings={"env_id": "Größe-μ-v0"})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    env = ascii_only | {"PYTHONPATH": str(ROOT)}
+    code, output = run_python("-m", "benchmarks.report", "runs", env=env)
+    assert code == 0, output
+    assert "| Größe-μ-v0 |" in Path("report/table.md").read_text("utf-8")
+
+
+def test_plain_errors():
+    store("a", 1)
+    with pytest.raises(SystemExit, match="there is no typo"):
+        page("runs", "typo")
+    with pytest.raises(SystemExit, match=f"no curve kl. Give --tag one of: {RETURN}"):
+        page(tag="kl")
+    with pytest.raises(SystemExit, match="Pick another --out"):
+        page(out=Path("runs/a.json"))
+
+
+@pytest.mark.parametrize("noise", ["normal", "exponential"])
+@pytest.mark.parametrize(("tasks", "seeds"), [(1, 3), (1, 5), (3, 3), (7, 3)])
+def test_the_interval_covers_what_it_says(tasks, seeds, noise):
+    rng = np.random.default_rng(0)
+
+    def scores(count):  # Each task has a level and a spread of its own.
+        draws = getattr(rng, noise)(size=(tasks, count))
+        return 10 * (np.arange(tasks)[:, None] / 2 + np.linspace(1, 2, tasks)[:, None] * draws)
+
+    truth = stats.trim_mean(scores(100_000), 0.25, axis=None)
+    bounds = [report.interval(list(scores(seeds))).split(" to ") for _ in range(400)]
+    covered = np.mean([float(low) <= truth <= float(high) for low, high in bounds])
+    assert (0.93 if noise == "normal" else 0.91) <= covered <= 0.99
