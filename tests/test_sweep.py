@@ -2,14 +2,37 @@
 
 import json
 import os
+import signal
+import socket
+import time
+from dataclasses import asdict, field, make_dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 import ppo_discrete
-from benchmarks import sweep
+from benchmarks import compare, sweep
 from benchmarks.studies import STUDIES, Job, flags
-from helpers import ALL, tiny
+from helpers import ALL, ROOT, launch, tiny
+
+# A trainer that needs no torch. It records what it was given, or waits to be stopped.
+STUB = """
+import json, os, signal, sys, time
+from pathlib import Path
+SCRIPT = "{name}"
+folder = Path(sys.argv[-1].partition("=")[2])
+folder.mkdir(parents=True, exist_ok=True)
+if "--wait" in sys.argv:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit((folder / "saved").write_text("")))
+    Path(sys.argv[sys.argv.index("--wait") + 1]).write_text(str(os.getpid()))
+    time.sleep(600)
+import my_module
+seen = dict(gpus=os.environ["CUDA_VISIBLE_DEVICES"], words=sys.argv, module=my_module.X)
+scores = dict(reward_100=1, reward_all=1, settings=dict(env_id="Task"))
+(folder / "result.json").write_text(json.dumps(
+    dict(script=SCRIPT, steps=1, finished=True, **scores, **seen)))
+"""
 
 
 def job(seed, variant="tiny", **changes):
@@ -54,32 +77,169 @@ def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
     assert "other settings" in capsys.readouterr().err
 
 
-def test_on_a_ray_cluster_of_two_nodes(monkeypatch, capsys):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps every node on loopback.
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    cluster = pytest.importorskip("ray.cluster_utils").Cluster()
-    # Even with the dashboard and the statistics off, this process would start, and would ask the
-    # cloud providers' metadata addresses where it is running.
-    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
+def test_stopping_the_sweep_alone_stops_its_trainers(stop):
+    running, waiting = jobs = [job(seed, total_timesteps=10**9) for seed in (1, 2)]
+    program = (
+        "from pathlib import Path; from benchmarks.sweep import STUDIES, Job, main\n"
+        f"STUDIES['long'] = {jobs}; main('long', Path('runs'), Path('summaries'), workers=1)"
+    )
+    process, trainers = launch("-c", program, env={"PYTHONPATH": str(ROOT)}), []
     try:
-        options = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
-        cluster.add_node(num_cpus=0, include_dashboard=False, **options)  # The head runs nothing.
-        cluster.add_node(num_cpus=2, **options)
-        fresh, _ = run_three(monkeypatch, capsys, cluster.address)
+        wait_for(Path("runs", running.name, "result.json").exists, process)
+        trainers = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(stop)
+        output, _ = process.communicate(timeout=60)
+        assert trainers and not any(trainer.is_running() for trainer in trainers)
     finally:
-        cluster.shutdown()
+        process.kill()
+        for trainer in filter(psutil.Process.is_running, trainers):
+            trainer.kill()
+    assert process.returncode == 1 and output.splitlines()[-1].startswith("Stopped.")
+    assert not Path("runs", waiting.name).exists()
+    ppo_discrete.load(Path("runs", running.name))
+
+
+def test_output_is_utf_8_whatever_the_platform_prefers(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    source = "import os; print('μ → 世', flush=True); os.write(1, bytes([255]))"
+    assert sweep.launch_packed(source, [], {})[:2] == (0, "μ → 世\n\ufffd")
+
+
+def test_a_damaged_summary_is_made_again():
+    ppo_discrete.train(ppo_discrete.Args(**job(1).settings, run_dir=f"runs/{job(1).name}"))
+    sweep.unpack({f"{job(1).name}.json": b""}, Path("summaries"))
+    assert sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, None) == 0
+    assert job(1).summary(Path("summaries"))["steps"] == 96
+
+
+def test_a_setting_that_an_older_run_lacks_has_the_value_of_that_time(monkeypatch):
+    monkeypatch.setattr(ppo_discrete, "_FORMAT_1_SETTINGS", {"gamma": 0.5}, raising=False)
+    settings = asdict(ppo_discrete.Args(**job(1).settings))
+    del settings["gamma"], settings["threads"]
+    assert job(1, gamma=0.5).matches({"settings": settings})
+    assert not job(1).matches({"settings": settings})
+    assert job(1, gamma=0.9).matches({"settings": settings | {"gamma": 0.9}})
+
+
+def test_older_runs_saw_every_mask_of_a_stock_task_but_maybe_not_of_a_users(monkeypatch):
+    masks = "action_masks", str, field(default="any", kw_only=True)
+    args = make_dataclass("Args", [masks], bases=(ppo_discrete.Args,), frozen=True)
+    monkeypatch.setattr(ppo_discrete, "Args", args)
+    monkeypatch.setattr(ppo_discrete, "_FORMAT_1_SETTINGS", {"action_masks": "info"}, raising=False)
+    for env_id, same in ("Taxi-v4", True), ("mine:Maze-v0", False):
+        settings = asdict(args(**job(1, env_id=env_id).settings))
+        del settings["action_masks"]
+        assert job(1, env_id=env_id).matches({"settings": settings}) == same
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The address of two nodes on loopback. Ray only counts the GPU, so none need be there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps every node on loopback.
+        patch.delenv("PYTHONPATH", raising=False)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        nodes = pytest.importorskip("ray.cluster_utils").Cluster()
+        # Even with the dashboard and the statistics off, this process would start, and would ask
+        # the cloud providers' metadata addresses where it is running.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        try:
+            options = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
+            # The head runs nothing.
+            nodes.add_node(num_cpus=0, num_gpus=0, include_dashboard=False, **options)
+            nodes.add_node(num_cpus=2, num_gpus=1, **options)
+            yield nodes.address
+        finally:
+            nodes.shutdown()
+
+
+def test_on_a_ray_cluster_of_two_nodes(monkeypatch, capsys, cluster):
+    fresh, _ = run_three(monkeypatch, capsys, cluster)
     remote_folder = json.loads(Path("runs", fresh.name, "result.json").read_text())["run_dir"]
     assert not os.path.exists(remote_folder)  # The results came back by value.
     ppo_discrete.load(Path("runs", fresh.name))
+
+
+def stubs(*names):
+    Path("my_module.py").write_text("X = 7")
+    for name in names:
+        Path(f"{name}.py").write_text(STUB.format(name=name))
+    return [f"{name}.py" for name in names]
+
+
+def test_ray_jobs_see_the_gpu_that_they_reserve_and_the_users_module(cluster):
+    scripts = stubs("ppo_discrete", "ppo_b_atari", "dice_sac")
+    compare.main(scripts, seeds=(1,), vary=(("device=auto,cpu,cuda:3",),), ray=cluster)
+    seen = {}
+    for path in Path("comparison").rglob("result.json"):
+        run = json.loads(path.read_text())
+        assert run["module"] == 7 and Path(run["words"][0]).stem == run["script"]
+        devices = [word for word in run["words"] if word.startswith(("auto", "cpu", "cuda"))]
+        seen[run["script"], devices[0]] = run["gpus"], devices[-1]
+    for script, auto in ("ppo_discrete", ""), ("ppo_b_atari", "0"), ("dice_sac", "0"):
+        assert seen[script, "auto"] == (auto, "auto")
+        assert seen[script, "cpu"] == ("", "cpu")
+        assert seen[script, "cuda:3"] == ("0", "cuda")
+
+
+def test_a_gpu_job_does_not_wait_on_a_cluster_with_none(cluster, monkeypatch, capsys):
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 2})
+    with pytest.raises(SystemExit, match="1 of the runs failed"):
+        compare.main(stubs("dice_sac"), seeds=(1,), vary=(("device=auto,cuda",),), ray=cluster)
+    assert "has no GPU" in capsys.readouterr().err
+
+
+def test_stopping_on_ray_stops_the_trainer_and_fetches_what_it_saved(cluster):
+    pid = Path("pid").absolute()
+    words = *stubs("ppo_discrete"), "--seeds", 1, "--ray", cluster, "--", "--wait", pid
+    process = launch("-m", "benchmarks.compare", *words, env={"PYTHONPATH": str(ROOT)})
+    try:
+        wait_for(lambda: pid.exists() and pid.read_text(), process)
+        trainer = psutil.Process(int(pid.read_text()))
+        process.terminate()
+        output, _ = process.communicate(timeout=120)
+    finally:
+        process.kill()
+    assert "Stopped." in output and not trainer.is_running()
+    assert len(list(Path("comparison").rglob("saved"))) == 1
+
+
+def test_no_cluster_is_a_plain_error(monkeypatch):
+    def init(address):
+        raise ConnectionError("Could not find any running Ray instance.")
+
+    monkeypatch.setattr(pytest.importorskip("ray"), "init", init)
+    with pytest.raises(SystemExit, match=r"^error: found no Ray cluster at --ray auto.*leave"):
+        sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, "auto")
+
+
+def test_a_dead_address_is_not_left_to_rays_retries(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("ray"), "init", lambda _: pytest.fail("asked Ray"))
+    with socket.socket() as deaf, pytest.raises(SystemExit, match="found no Ray cluster"):
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, address)
 
 
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_job_is_valid_and_a_name_means_one_thing(study):
     scripts = {script.SCRIPT: script for script in ALL}
     everywhere = {x.name: x for jobs in STUDIES.values() for x in jobs}
+    parsed = []
     for x in STUDIES[study]:
         assert x == everywhere[x.name]
-        scripts[x.script].check_settings(scripts[x.script].Args(**x.settings))
-    script, settings = scripts[x.script], x.settings
-    assert script.tyro.cli(script.Command, args=flags(settings)).args == script.Args(**settings)
+        script = scripts[x.script]
+        script.check_settings(script.Args(**x.settings))
+        # Parsing is slow, so jobs that differ only in task and seed go through it once.
+        if (kind := (x.script, x.settings | {"env_id": None, "seed": None})) not in parsed:
+            parsed.append(kind)
+            command = script.tyro.cli(script.Command, args=flags(x.settings))
+            assert command.args == script.Args(**x.settings)
