@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check bench
+.PHONY: run test check sync bench
 
 run: .venv/installed-requirements
 	$(BIN)/python ppo_discrete.py
@@ -13,6 +13,10 @@ check: .venv/installed-requirements-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+sync: .venv/installed-requirements-dev
+	$(BIN)/python tools/sync.py $(FROM)
+	$(BIN)/ruff check --select F *.py
 
 bench: .venv/installed-requirements-dev
 	$(BIN)/python -m pip install -q -r requirements.txt ".[bench]"

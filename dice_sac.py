@@ -1,8 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.4,<2", "numpy>=2", "pillow>=11",
-#     "psutil>=6", "tensorboard>=2.20", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0,<2",
+#     "cloudpickle>=3", "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.4,<2",
+#     "numpy>=2", "pillow>=11", "psutil>=6", "tensorboard>=2.21", "torch>=2.11",
+#     "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
 """DiCE-SAC: a team of soft actor-critic agents that share their experience and are kept diverse.
@@ -25,57 +26,40 @@ Exploration", https://arxiv.org/abs/2006.07781. SAC: Haarnoja et al., arXiv 1812
     python dice_sac.py --evaluate runs/team --video best.gif
     python dice_sac.py --num-agents 1 --num-envs 1 --no-diversity    # plain SAC
 
-Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+To learn the algorithm, start at `learn` and read down to "Parts". To use it in a project of your
+own, copy all above "Plumbing", and loop over `learn`.
 
 Shapes: K agents, N environments in all (agent k has the k-th N / K of them), B samples,
-D observation features, A action dimensions, P weights of one network.
+D observation features, A action dimensions, P weights of one agent.
 """
 
-import ast
-import functools
-import io
-import json
 import math
 import os
-import random
-import shlex
 import shutil
-import signal
 import sys
-import sysconfig
-import time
-import traceback
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
-from importlib.metadata import version
-from numbers import Integral
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-import filelock
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
-import tyro
-from PIL import Image
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-SCRIPT = "dice_sac"  # Checkpoints carry this name and the version of their format.
-FORMAT = 1
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 # Kinds of setting, each with the rule that check_settings holds it to.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
-Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
-Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
+Fraction = Annotated[float, "a number from 0 to 1", lambda x: 0 <= x <= 1]
+Positive = Annotated[float, "a finite number above 0", lambda x: 0 < x < math.inf]
+Weight = Annotated[float, "a finite number from 0 up", lambda x: 0 <= x < math.inf]
 Entropy = Annotated[float, "from -20 to 0.69, that of uniform actions", lambda x: -20 <= x <= 0.69]
 
 
@@ -84,7 +68,7 @@ class Args:
     """The settings of a run."""
 
     env_id: str = "HalfCheetah-v5"  # A Gymnasium id, or my_module:MyEnv-v0 for one of your own.
-    env_kwargs: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)  # For gym.make.
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # For gym.make.
     seed: Whole = 1  # The same seed and settings give the same run.
     total_timesteps: Steps = 200_000  # Steps of the whole team, rounded down to a multiple of N.
 
@@ -101,9 +85,13 @@ class Args:
     init_alpha: Positive = 0.3  # The first temperature: what entropy is worth against reward.
     # Entropy to hold in each action dimension: 0.69 is uniform, and SAC's usual -1 is narrow.
     target_entropy: Entropy = 0.0
+    # Give each observation feature mean 0 and spread 1.
+    norm_obs: bool = field(default=True, kw_only=True)
 
     share: Literal["batch", "buffer"] = "batch"  # One draw from the buffers for all, or one each.
     diversity: bool = True  # Fuse SAC's gradient with one that drives the agents apart.
+    # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
+    diversity_weight: Weight = field(default=1.0, kw_only=True)
     # Samples behind the actor's diversity gradient. More pull harder, and the paper takes them all.
     diversity_batch_size: Count = 8
 
@@ -118,6 +106,8 @@ class Args:
     # Arithmetic of the middle layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
+    # Processes that share the environments, this one among them. Up to one a core, more are faster.
+    workers: Count = field(default=1, kw_only=True)
 
     @property
     def num_steps(self) -> int:
@@ -133,19 +123,170 @@ class Args:
         return 1 / self.num_agents if self.updates_per_step is None else self.updates_per_step
 
 
-# ---- The maths -----------------------------------------------------------------------------------
+def learn(
+    team: "Team", envs: VectorEnv, args: Args, *, steps: int = 0, keep: Callable | None = None
+) -> Iterator["Progress"]:
+    """Train the team in place, and yield the progress after every 100 steps of the environments.
 
-
-def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """An action in (-1, 1) and its log-probability, both differentiable in the mean and the std.
-
-    u = mean + std * noise,  a = tanh(u),  ln pi(a) = sum over dimensions of ln N(u) - ln(1 - a^2)
+    Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
     """
-    u = mean + log_std.exp() * noise
-    log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
-    # This equals ln(1 - tanh(u)^2), and stays finite where tanh(u) rounds to 1.
-    log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
-    return u.tanh(), (log_normal - log_slope).sum(-1)
+    actor_weights, critic_weights = _sort_weights(team)
+    actor_adam = TeamAdam(actor_weights, args.learning_rate)
+    critic_adam = TeamAdam(critic_weights, args.learning_rate)
+    if keep:
+        keep(actor_adam=actor_adam, critic_adam=critic_adam)
+    fast_update = compiled(update, _device(team)) if args.compile else update
+    replay, scores = Replay(team, args), TeamScoreboard(team, args.num_envs)
+    obs, _ = _begin(team, envs, args, steps)
+    # A team that has played in an earlier run knows better than to act at random.
+    random_until = 0 if steps == 0 and team.normaliser.count else args.learning_starts
+    losses: dict[str, Tensor] = {}
+    recent, updates = [], 0
+
+    for step in range(steps // args.num_envs + 1, args.num_steps + 1):
+        # 1. Collect one step in each environment.
+        steps += args.num_envs
+        team.normaliser.observe(torch.as_tensor(obs, device=_device(team)))
+        if steps <= random_until:
+            action = torch.empty(args.num_envs, team.to_env.size).uniform_(-1, 1).numpy()
+        elif not np.isfinite(action := team.explore(obs)).all():
+            raise diverged(steps)
+        restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, team.to_env(action))
+        replay.add(obs, action, reward, next_obs, terminated)
+        obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
+
+        # 2. Update. Checkpoints hold no replay, so a resumed run too waits for it to fill.
+        collected = team.size * replay.added
+        while updates < int(args.update_rate * (collected - args.learning_starts)):
+            batch = replay.sample(args.batch_size, args.share)
+            noise = torch.randn(2, *batch.action.shape, device=_device(team))
+            with _mode(team, training=True):
+                losses = fast_update(team, actor_adam, critic_adam, batch, noise, args)
+            updates += 1
+
+        # 3. Report, now and then.
+        recent.append((reward, ended))
+        if step % 100 == 0 or step == args.num_steps:
+            rewards, ends = _stack(recent, _device(team))
+            yield _progress(team, scores, steps, rewards, ends, losses, args.learning_rate)
+            recent = []
+
+
+# ---- 1. Collect ----------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """Samples to learn from, in one row for each agent."""
+
+    obs: (
+        Tensor  # (K, B, D), raw. The statistics move on, so the networks normalise it as they read.
+    )
+    action: Tensor  # (K, B, A), from -1 to 1 whatever the environment's bounds.
+    reward: Tensor  # (K, B)
+    next_obs: Tensor  # (K, B, D)
+    terminated: Tensor  # (K, B): 1 where the task itself ended, and 0 at a time limit.
+
+
+class Replay:
+    """The K replay buffers: rings of float32 transitions, allocated once."""
+
+    def __init__(self, team: "Team", args: Args) -> None:
+        self.widths = [team.features.size, team.to_env.size, 1, team.features.size, 1]
+        capacity = int(min(args.buffer_size, args.total_timesteps)) // team.size
+        shape = team.size, capacity, sum(self.widths)
+        self.data = torch.zeros(shape, device=_device(team))
+        self.added = 0  # To each buffer, ever.
+
+    def add(self, *columns: np.ndarray) -> None:
+        """Store a step of the N environments, as the fields of Batch, each in its own buffer."""
+        rows = self.data.new_tensor(np.column_stack(columns))  # (N, width)
+        for row in rows.unflatten(0, (len(self.data), -1)).unbind(1):  # (K, width)
+            self.data[:, self.added % self.data.shape[1]] = row
+            self.added += 1
+
+    def sample(self, batch_size: int, share: str) -> Batch:
+        """Collaborative exploration: a batch for each agent, drawn evenly from all the buffers."""
+        agents, capacity, _ = self.data.shape
+        draws, device = 1 if share == "batch" else agents, self.data.device
+        # The buffers give samples in turn. Where K does not divide B, a random start keeps it fair.
+        start = torch.randint(agents, (draws, 1), device=device)
+        buffer = (start + torch.arange(batch_size, device=device)) % agents  # (draws, B)
+        slot = torch.randint(min(self.added, capacity), buffer.shape, device=device)
+        rows = self.data[buffer, slot].expand(agents, -1, -1)
+        obs, action, reward, next_obs, terminated = rows.split(self.widths, dim=-1)
+        return Batch(obs, action, reward.squeeze(-1), next_obs, terminated.squeeze(-1))
+
+
+# ---- 2. Update -----------------------------------------------------------------------------------
+
+
+def update(
+    team: "Team", actor_adam: "Adam", critic_adam: "Adam", batch: Batch, noise: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """One gradient step of every agent. With --compile, all of it is a single graph."""
+    losses = compute_losses(team, batch, noise, args)
+    # The critics and the temperature share no weights, so one sum and one Adam serve them all.
+    critic_loss = losses["qf_loss"] + losses["alpha_loss"] + losses.get("diversity_qf_loss", 0)
+    critic_grad = critic_adam.gradient(critic_loss)
+    grad = actor_adam.gradient(losses["actor_loss"])  # (K, P)
+    if args.diversity:
+        diversity_grad = actor_adam.gradient(losses["diversity_loss"])
+        losses["gradient_cosine"] = (unit(grad) * unit(diversity_grad)).sum(-1)
+        grad = fuse_gradients(grad, diversity_grad, args.diversity_weight)
+    actor_adam.step(grad)
+    critic_adam.step(critic_grad)
+
+    follow(team.target_critics, team.critics, args.tau)
+    if args.diversity:
+        follow(team.target_actor, team.actor, args.tau)
+    return {name: x.detach().mean() for name, x in losses.items()}
+
+
+def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+    """Each agent's losses (K,), and numbers to log. noise (2, K, B, A) draws the two actions."""
+    obs, action, reward, next_obs, terminated = batch
+    alpha = team.log_alpha.detach().exp()  # (K, 1)
+    target_entropy = args.target_entropy * team.to_env.size
+
+    # The critics learn what the stored action led to, by the word of their slow copies.
+    with torch.no_grad():
+        next_action, next_log_prob = team.policy(next_obs).draw(noise[0])
+        # The smaller of two estimates, because the actor seeks out whatever one critic overrates.
+        next_q = team.target_critics.q(next_obs, next_action).amin(0)
+        target = td_target(reward, next_q - alpha * next_log_prob, terminated, args.gamma)
+    q = team.critics.q(obs, action)  # (2, K, B)
+
+    # The actor learns through the critics, from the action that it would take now.
+    policy = team.policy(obs)
+    new_action, log_prob = policy.draw(noise[1])
+    losses = {
+        "qf_loss": (q - target).square().mean(-1).sum(0),
+        "actor_loss": (alpha * log_prob - team.critics.q(obs, new_action).amin(0)).mean(-1),
+        "alpha_loss": temperature_loss(team.log_alpha, log_prob, target_entropy),
+        "qf1_values": q[0].mean(-1),
+        "entropy": -log_prob.mean(-1),
+        "alpha": alpha.squeeze(-1),
+    }
+    if not args.diversity:
+        return losses
+
+    # The same again, with diversity for the reward and a single critic. The entropy bonus stays in,
+    # to hold this objective back from driving the actions to their bounds.
+    with torch.no_grad():
+        states = obs[:1] if args.share == "batch" else obs  # A shared batch needs one look only.
+        # (K learners, B, A) against (K copies, 1 or K learners, B, A) -> (K, B)
+        diversity = diversity_reward(policy.centre(), team.target_actions(states))
+        next_q = team.target_critics.q_diversity(next_obs, next_action)
+        target = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
+    # Ours, not the paper's: the actor's diversity gradient may come from a few samples only. Their
+    # noise lengthens it, and fusion divides by that length, which acts like a smaller weight.
+    few = slice(args.diversity_batch_size)
+    new_q = team.critics.q_diversity(obs[:, few], new_action[:, few])
+    return losses | {
+        "diversity_qf_loss": (team.critics.q_diversity(obs, action) - target).square().mean(-1),
+        "diversity_loss": (alpha * log_prob[:, few] - new_q).mean(-1),
+        "diversity": diversity.mean(-1),
+    }
 
 
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, gamma: float) -> Tensor:
@@ -167,27 +308,35 @@ def diversity_reward(mean: Tensor, target_means: Tensor) -> Tensor:
     return (mean - target_means).square().mean(-1).mean(0)
 
 
+def fuse_gradients(task: Tensor, diversity: Tensor, weight: float = 1) -> Tensor:
+    """For each agent, one gradient (K, P) from its two: the paper's feasible direction.
+
+    d = unit(unit(g_task) + w * unit(g_div)),  p = g_task . d,  q = clip(g_div . d, 0, p)
+    g = d * (p + q) / 2
+
+    The paper has w = 1, where d is the bisector and opposes neither. A smaller w leans to the task.
+    p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
+    from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
+    """
+    middle = unit(task) + weight * unit(diversity)
+    # Opposite gradients have no bisector: all that is left of their sum is rounding error.
+    bisector = unit(middle) * (middle.norm(dim=-1, keepdim=True) > 1e-3)
+    p = (task * bisector).sum(-1, keepdim=True)
+    q = (diversity * bisector).sum(-1, keepdim=True).clamp(min=0).minimum(p)
+    # With no diversity gradient there is nothing to fuse, and the formula would halve the task's.
+    return torch.where(diversity.abs().sum(-1, keepdim=True) > 0, bisector * (p + q) / 2, task)
+
+
 def unit(x: Tensor) -> Tensor:
     """x / |x| over the last dimension, and 0 for 0."""
     return nn.functional.normalize(x, dim=-1, eps=1e-20)
 
 
-def fuse_gradients(task: Tensor, diversity: Tensor) -> Tensor:
-    """For each agent, a gradient (K, P) that opposes neither of its two: the feasible direction.
-
-    d = unit(unit(g_task) + unit(g_div)),  p = g_task . d,  q = min(g_div . d, p)
-    g = d * (p + q) / 2
-
-    p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
-    from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
-    """
-    middle = unit(task) + unit(diversity)
-    # Opposite gradients have no bisector: all that is left of their sum is rounding error.
-    bisector = unit(middle) * (middle.norm(dim=-1, keepdim=True) > 1e-3)
-    p = (task * bisector).sum(-1, keepdim=True)
-    q = (diversity * bisector).sum(-1, keepdim=True).minimum(p)
-    # With no diversity gradient there is nothing to fuse, and the formula would halve the task's.
-    return torch.where(diversity.abs().sum(-1, keepdim=True) > 0, bisector * (p + q) / 2, task)
+@torch.no_grad()
+def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Move a slow copy's weights a little towards the network's."""
+    for slow, latest in zip(target.parameters(), network.parameters(), strict=True):
+        slow.copy_(delayed_update(slow, latest, tau))
 
 
 def delayed_update(target: Tensor, latest: Tensor, tau: float) -> Tensor:
@@ -195,12 +344,111 @@ def delayed_update(target: Tensor, latest: Tensor, tau: float) -> Tensor:
     return target.lerp(latest, tau)
 
 
-# ---- The networks --------------------------------------------------------------------------------
+# ---- The team ------------------------------------------------------------------------------------
 
 
-def quick_tanh(x: Tensor) -> Tensor:
-    """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
-    return 2 * torch.sigmoid(2 * x) - 1
+class Team(nn.Module):
+    """K agents, each with an actor, critics, slow copies of both and a temperature."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        _check_members(args)
+        self.size, self.player = args.num_agents, args.agent
+        self.to_env = _bounded_actions(env.action_space)
+        self.features = Features(env.observation_space)
+        self.normaliser = _optional_normaliser(self.features.size, args.norm_obs)
+        self.actor = MixedMLP(self.features.size, 2 * self.to_env.size, args, last_gain=0.01)
+        self.critics = Critics(self.features.size + self.to_env.size, args)
+        self.target_actor = deepcopy(self.actor).requires_grad_(False)
+        self.target_critics = deepcopy(self.critics).requires_grad_(False)
+        self.critics.normalise = self.target_critics.normalise = self.normaliser.forward
+        self.log_alpha = nn.Parameter(torch.full((self.size, 1), math.log(args.init_alpha)))
+        self.best = nn.Buffer(torch.tensor(0))  # The agent with the highest recent return.
+
+    def policy(self, obs: Tensor) -> "SquashedGaussian":
+        """Each agent's action distribution at its observations (K, B, D)."""
+        mean, log_std = self.actor(self.normaliser(obs)).chunk(2, dim=-1)
+        return SquashedGaussian(mean, log_std.clamp(-20, 2))
+
+    def forward(self, obs: Tensor) -> Any:
+        return self.policy(obs)
+
+    def target_actions(self, obs: Tensor) -> Tensor:
+        """Every slow copy's central action at every row: (rows, B, D) -> (K, rows, B, A)."""
+        all_rows = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, rows * B, D)
+        return _slow_policy(self, all_rows).centre().unflatten(1, obs.shape[:2])
+
+    @torch.no_grad()
+    def explore(self, obs: np.ndarray) -> np.ndarray:
+        """Sampled actions (N, A) for observations (N, D): each agent acts in its own N / K."""
+        rows = torch.as_tensor(obs, device=_device(self)).unflatten(0, (self.size, -1))
+        return self.policy(rows).sample().flatten(0, 1).cpu().numpy()
+
+    @torch.no_grad()
+    def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
+        """From one raw observation to an action for env.step: the central one, unless `sample`."""
+        _note_unused_mask(self, obs, info)
+        with _mode(self, training=False):
+            policy = self.policy(_see(self, obs).expand(self.size, 1, -1))
+        actions = policy.sample() if sample else policy.centre()
+        player = self.best if self.player is None else self.player
+        return self.to_env(actions[player][0].cpu().numpy())
+
+
+Agent = Team  # As in the other scripts.
+
+
+class SquashedGaussian(NamedTuple):
+    """The policy at some states: a normal distribution, squashed into (-1, 1) by tanh."""
+
+    mean: Tensor  # (..., A), before squashing
+    log_std: Tensor  # (..., A)
+
+    def draw(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The action for this standard normal noise, and its log-probability."""
+        return squash(self.mean, self.log_std, noise)
+
+    def sample(self) -> Tensor:
+        return self.draw(torch.randn_like(self.mean))[0]
+
+    def centre(self) -> Tensor:
+        """The action with no noise."""
+        return self.draw(torch.zeros_like(self.mean))[0]
+
+
+def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """An action in (-1, 1) and its log-probability, both differentiable in the mean and the std.
+
+    u = mean + std * noise,  a = tanh(u),  ln pi(a) = sum over dimensions of ln N(u) - ln(1 - a^2)
+    """
+    u = mean + log_std.exp() * noise
+    log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+    # This equals ln(1 - tanh(u)^2), and stays finite where tanh(u) rounds to 1.
+    log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
+    return u.tanh(), (log_normal - log_slope).sum(-1)
+
+
+class Critics(nn.Module):
+    """Each agent's twin critics and, if the team seeks diversity, its diversity critic."""
+
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        self.twins = nn.ModuleList(MixedMLP(inputs, 1, args, last_gain=0.1) for _ in range(2))
+        self.diversity = MixedMLP(inputs, 1, args, last_gain=0.1) if args.diversity else None
+        self.normalise: Callable[[Tensor], Tensor] = torch.clone  # The team puts its own here.
+
+    def q(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Both estimates (2, K, B) of the task's return."""
+        x = torch.cat([self.normalise(obs), action], -1)
+        return torch.stack([twin(x) for twin in self.twins]).squeeze(-1)
+
+    def q_diversity(self, obs: Tensor, action: Tensor) -> Tensor:
+        """The estimate (K, B) of the diversity return, with its entropy bonus."""
+        assert self.diversity is not None
+        return self.diversity(torch.cat([self.normalise(obs), action], -1)).squeeze(-1)
+
+
+# ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
 
 
 class TeamMLP(nn.Module):
@@ -245,504 +493,72 @@ class MixedMLP(TeamMLP):
         return b3 + (w3.mT @ x.mT).mT
 
 
-class Critics(nn.Module):
-    """Each agent's twin critics and, if the team seeks diversity, its diversity critic."""
-
-    def __init__(self, inputs: int, args: Args) -> None:
-        super().__init__()
-        self.twins = nn.ModuleList(MixedMLP(inputs, 1, args, last_gain=0.1) for _ in range(2))
-        self.diversity = MixedMLP(inputs, 1, args, last_gain=0.1) if args.diversity else None
-
-    def q(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Both estimates (2, K, B) of the task's return."""
-        x = torch.cat([obs, action], -1)
-        return torch.stack([twin(x) for twin in self.twins]).squeeze(-1)
-
-    def q_diversity(self, obs: Tensor, action: Tensor) -> Tensor:
-        """The estimate (K, B) of the diversity return, with its entropy bonus."""
-        assert self.diversity is not None
-        return self.diversity(torch.cat([obs, action], -1)).squeeze(-1)
-
-
-class Team(nn.Module):
-    """K agents, each with an actor, critics, slow copies of both and a temperature."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__()
-        check_team(args)
-        self.size, self.player = args.num_agents, args.agent
-        self.to_env = BoxActions(env.action_space)
-        if not self.to_env.bounded.all():
-            raise RunError(
-                f"SAC cannot squash actions into {env.action_space}. "
-                "Give the space finite bounds, less than 1e9 apart, or use ppo_continuous.py."
-            )
-        self.features = Features(env.observation_space)
-        self.actor = MixedMLP(self.features.size, 2 * self.to_env.size, args, last_gain=0.01)
-        self.critics = Critics(self.features.size + self.to_env.size, args)
-        self.target_actor = deepcopy(self.actor).requires_grad_(False)
-        self.target_critics = deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = nn.Parameter(torch.full((self.size, 1), math.log(args.init_alpha)))
-        self.best = nn.Buffer(torch.tensor(0))  # The agent with the highest recent return.
-
-    def policy(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each agent's mean and log std (K, B, A), before squashing, at observations (K, B, D)."""
-        mean, log_std = self.actor(obs).chunk(2, dim=-1)
-        return mean, log_std.clamp(-20, 2)
-
-    def target_actions(self, obs: Tensor) -> Tensor:
-        """Every slow copy's squashed mean at R rows of observations: (R, B, D) -> (K, R, B, A)."""
-        all_rows = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, R * B, D)
-        mean, _ = self.target_actor(all_rows).chunk(2, dim=-1)
-        return mean.tanh().unflatten(1, obs.shape[:2])
-
-    @torch.no_grad()
-    def explore(self, obs: np.ndarray) -> np.ndarray:
-        """Sampled actions (N, A) for observations (N, D): each agent acts in its own N / K."""
-        rows = torch.as_tensor(obs, device=self.best.device).unflatten(0, (self.size, -1))
-        mean, log_std = self.policy(rows)
-        return (mean + log_std.exp() * torch.randn_like(mean)).tanh().flatten(0, 1).cpu().numpy()
-
-    @torch.no_grad()
-    def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
-        """From one raw observation to an action for env.step: the central one, unless `sample`."""
-        check_finite("observation", obs := self.features(obs))
-        features = torch.as_tensor(obs, device=self.best.device)
-        mean, log_std = self.policy(features.expand(self.size, 1, -1))
-        actions = squash(mean, log_std, torch.randn_like(mean))[0] if sample else mean.tanh()
-        player = self.best if self.player is None else self.player
-        return self.to_env(actions[player][0].cpu().numpy())
-
-
-Agent = Team  # What `load` builds.
-
-
-class TeamAdam(nn.Module):
-    """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
-
-    weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
-
-    Every weight tensor starts with the dimension K, and gradients have one row for each agent.
-    """
-
-    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
-        super().__init__()
-        self.weights = [weight for weight in weights if weight.numel()]  # log_std may be empty.
-        self.sizes = [weight[0].numel() for weight in self.weights]
-        self.m = nn.Buffer(torch.zeros(len(self.weights[0]), sum(self.sizes)))
-        self.v = nn.Buffer(torch.zeros_like(self.m))
-        self.count = nn.Buffer(torch.tensor(0))
-        self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
-        self.to(self.weights[0].device)  # The running means live where the weights do.
-
-    def gradient(self, losses: Tensor) -> Tensor:
-        """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
-        # The graph is kept, because several losses share one forward pass.
-        grads = torch.autograd.grad(losses.sum(), self.weights, retain_graph=True)
-        return torch.cat([grad.flatten(1) for grad in grads], dim=1)
-
-    @torch.no_grad()
-    def step(self, grad: Tensor) -> None:
-        self.count.add_(1)
-        self.m.lerp_(grad, 1 - 0.9)
-        self.v.lerp_(grad.square(), 1 - 0.999)
-        # Both means start at 0, so early on they are too small by these factors.
-        m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
-        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=1)
-        for weight, change in zip(self.weights, changes, strict=True):
-            weight -= change.view_as(weight)
-
-
-@torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Move a slow copy's weights a little towards the network's."""
-    for slow, latest in zip(target.parameters(), network.parameters(), strict=True):
-        slow.copy_(delayed_update(slow, latest, tau))
-
-
-# ---- The environments ----------------------------------------------------------------------------
-
-
-class Features:
-    """Turns a raw observation into a new float32 vector, with anything discrete one-hot."""
-
-    def __init__(self, space: gym.Space) -> None:
-        self.space = space
-        try:
-            self.size = gym.spaces.flatdim(space)
-        except (ValueError, NotImplementedError):
-            raise RunError(
-                f"observations in {space} have no fixed size. Wrap the environment so that it "
-                "gives a Box or a Discrete, or a Dict or Tuple of them."
-            ) from None
-
-    def __call__(self, obs: Any) -> np.ndarray:
-        # Always a copy: an environment may write its next observation into the same array.
-        return np.array(gym.spaces.flatten(self.space, obs), dtype=np.float32)
-
-
-class BoxActions:
-    """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
-
-    def __init__(self, space: gym.Space) -> None:
-        if not isinstance(space, gym.spaces.Box):
-            raise unsupported_actions(space)
-        self.space, self.size = space, math.prod(space.shape)
-        low, high = np.array([space.low, space.high], dtype=np.float64).clip(-1e30, 1e30)
-        # A dimension with no bounds, or with huge ones that stand for none, is left unscaled.
-        self.bounded = high - low < 1e9
-        self.centre = np.where(self.bounded, (high + low) / 2, np.clip(0, low, high))
-        self.radius = np.where(self.bounded, (high - low) / 2, 1)
-
-    def __call__(self, action: np.ndarray) -> np.ndarray:
-        action = self.centre + self.radius * action.reshape(action.shape[:-1] + self.space.shape)
-        if self.space.dtype.kind != "f":
-            action = action.round()
-        return np.asarray(action.clip(self.space.low, self.space.high), dtype=self.space.dtype)
-
-
-class FlatEnv(gym.Wrapper):
-    """Gives features for observations, and drops `info`, which is slow to gather and unused."""
-
-    def __init__(self, env: gym.Env, features: Features) -> None:
-        super().__init__(env)
-        self.features = features
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        obs, _ = self.env.reset(**kwargs)
-        return self.features(obs), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        return self.features(obs), np.asarray(reward).item(), bool(terminated), bool(truncated), {}
-
-
-def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.VectorEnv:
-    """N wrapped environments that step together, and restart by themselves."""
-    trainer = os.getpid()
-
-    def make(seed: int) -> gym.Env:
-        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            seed_everything(seed)
-        return wrap(make_env(args))
-
-    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
-    vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
-    # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
-
-
-def reset_envs(envs: gym.vector.VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    obs, info = envs.reset(seed=seeds)
-    check_finite("observation", obs)
-    return obs, info
-
-
-def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
-    """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
-    obs, reward, terminated, truncated, info = envs.step(action)
-    ended = terminated | truncated
-    next_obs = obs
-    if "final_obs" in info:  # Where an episode ended, obs already belongs to the next one.
-        next_obs = obs.copy()
-        next_obs[ended] = np.stack(info["final_obs"][ended])
-        check_finite("observation", next_obs)
-    reward = reward.astype(np.float32)
-    check_finite("observation", obs)
-    check_finite("reward", reward)
-    return obs, info, reward, next_obs, terminated, ended
-
-
-# ---- Training ------------------------------------------------------------------------------------
-
-
-class Batch(NamedTuple):
-    """Samples to learn from, in one row for each agent."""
-
-    obs: Tensor  # (K, B, D)
-    action: Tensor  # (K, B, A), from -1 to 1 whatever the environment's bounds.
-    reward: Tensor  # (K, B)
-    next_obs: Tensor  # (K, B, D)
-    terminated: Tensor  # (K, B): 1 where the task itself ended, and 0 at a time limit.
-
-
-class Replay:
-    """The K replay buffers: rings of float32 transitions, allocated once."""
-
-    def __init__(self, team: Team, args: Args) -> None:
-        self.widths = [team.features.size, team.to_env.size, 1, team.features.size, 1]
-        capacity = int(min(args.buffer_size, args.total_timesteps)) // team.size
-        shape = team.size, capacity, sum(self.widths)
-        check_memory(4 * math.prod(shape), f"--buffer-size {args.buffer_size:.0f}")
-        self.data = torch.zeros(shape, device=team.best.device)
-        self.added = 0  # To each buffer, ever.
-
-    def add(self, *columns: np.ndarray) -> None:
-        """Store a step of the N environments, as the fields of Batch, each in its own buffer."""
-        rows = self.data.new_tensor(np.column_stack(columns))  # (N, width)
-        for row in rows.unflatten(0, (len(self.data), -1)).unbind(1):  # (K, width)
-            self.data[:, self.added % self.data.shape[1]] = row
-            self.added += 1
-
-    def sample(self, batch_size: int, share: str) -> Batch:
-        """Collaborative exploration: a batch for each agent, drawn evenly from all the buffers."""
-        agents, capacity, _ = self.data.shape
-        draws, device = 1 if share == "batch" else agents, self.data.device
-        # The buffers give samples in turn. Where K does not divide B, a random start keeps it fair.
-        start = torch.randint(agents, (draws, 1), device=device)
-        buffer = (start + torch.arange(batch_size, device=device)) % agents  # (draws, B)
-        slot = torch.randint(min(self.added, capacity), buffer.shape, device=device)
-        rows = self.data[buffer, slot].expand(agents, -1, -1)
-        obs, action, reward, next_obs, terminated = rows.split(self.widths, dim=-1)
-        return Batch(obs, action, reward.squeeze(-1), next_obs, terminated.squeeze(-1))
-
-
-def compute_losses(team: Team, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
-    """Each agent's losses (K,), and numbers to log. noise (2, K, B, A) draws the two actions."""
-    obs, action, reward, next_obs, terminated = batch
-    alpha = team.log_alpha.detach().exp()  # (K, 1)
-    target_entropy = args.target_entropy * team.to_env.size
-
-    # The critics learn what the stored action led to, by the word of their slow copies.
-    with torch.no_grad():
-        next_action, next_log_prob = squash(*team.policy(next_obs), noise[0])
-        # The smaller of two estimates, because the actor seeks out whatever one critic overrates.
-        next_q = team.target_critics.q(next_obs, next_action).amin(0)
-        target = td_target(reward, next_q - alpha * next_log_prob, terminated, args.gamma)
-    q = team.critics.q(obs, action)  # (2, K, B)
-
-    # The actor learns through the critics, from the action that it would take now.
-    mean, log_std = team.policy(obs)
-    new_action, log_prob = squash(mean, log_std, noise[1])
-    losses = {
-        "qf_loss": (q - target).square().mean(-1).sum(0),
-        "actor_loss": (alpha * log_prob - team.critics.q(obs, new_action).amin(0)).mean(-1),
-        "alpha_loss": temperature_loss(team.log_alpha, log_prob, target_entropy),
-        "qf1_values": q[0].mean(-1),
-        "entropy": -log_prob.mean(-1),
-        "alpha": alpha.squeeze(-1),
-    }
-    if not args.diversity:
-        return losses
-
-    # The same again, with diversity for the reward and a single critic. The entropy bonus stays in,
-    # to hold this objective back from driving the actions to their bounds.
-    with torch.no_grad():
-        states = obs[:1] if args.share == "batch" else obs  # A shared batch needs one look only.
-        # (K learners, B, A) against (K copies, 1 or K learners, B, A) -> (K, B)
-        diversity = diversity_reward(mean.tanh(), team.target_actions(states))
-        next_q = team.target_critics.q_diversity(next_obs, next_action)
-        target = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
-    # Ours, not the paper's: the actor's diversity gradient comes from a few samples only. Fusion
-    # ignores a gradient's length, so the steadier one wins, and a steady diversity gradient drags
-    # the agents off the task. The noise in this one averages out, and leaves a gentler pull.
-    few = slice(args.diversity_batch_size)
-    new_q = team.critics.q_diversity(obs[:, few], new_action[:, few])
-    return losses | {
-        "diversity_qf_loss": (team.critics.q_diversity(obs, action) - target).square().mean(-1),
-        "diversity_loss": (alpha * log_prob[:, few] - new_q).mean(-1),
-        "diversity": diversity.mean(-1),
-    }
-
-
-def update(
-    team: Team, actor_adam: TeamAdam, critic_adam: TeamAdam, batch: Batch, noise: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """One gradient step of every agent. With --compile, all of it is a single graph."""
-    losses = compute_losses(team, batch, noise, args)
-    # The critics and the temperature share no weights, so one sum and one Adam serve them all.
-    critic_loss = losses["qf_loss"] + losses["alpha_loss"] + losses.get("diversity_qf_loss", 0)
-    critic_grad = critic_adam.gradient(critic_loss)
-    grad = actor_adam.gradient(losses["actor_loss"])  # (K, P)
-    if args.diversity:
-        diversity_grad = actor_adam.gradient(losses["diversity_loss"])
-        losses["gradient_cosine"] = (unit(grad) * unit(diversity_grad)).sum(-1)
-        grad = fuse_gradients(grad, diversity_grad)
-    actor_adam.step(grad)
-    critic_adam.step(critic_grad)
-
-    follow(team.target_critics, team.critics, args.tau)
-    if args.diversity:
-        follow(team.target_actor, team.actor, args.tau)
-    return {name: x.detach().mean() for name, x in losses.items()}
-
-
-def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Team, dict[str, Any]]:
-    """Train a team. Returns it, and the results that the run's result.json holds."""
-    with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
-        check_budget(args, run.steps)
-        with make_env(args) as env:
-            team = Team(env, args).to(run.device)
-        replay = Replay(team, args)
-        envs = make_envs(args, lambda env: FlatEnv(env, team.features))
-        actor_adam = TeamAdam(team.actor.parameters(), args.learning_rate)
-        critic_adam = TeamAdam([*team.critics.parameters(), team.log_alpha], args.learning_rate)
-        fast_update = compiled(update, run.device) if args.compile else update
-        scores = TeamScoreboard(team, args.num_envs)
-        run.start(envs, scores, agent=team, actor_adam=actor_adam, critic_adam=critic_adam)
-
-        obs, _ = reset_envs(envs, run.env_seeds)
-        losses: dict[str, Tensor] = {}
-        rewards, ends, updates = [], [], 0
-        for step in range(run.steps // args.num_envs + 1, args.num_steps + 1):
-            # 1. Collect one step in each environment.
-            if step * args.num_envs <= args.learning_starts:
-                action = run.rng.uniform(-1, 1, (args.num_envs, team.to_env.size))
-            else:
-                action = team.explore(obs)
-                if not np.isfinite(action).all():
-                    raise diverged(run.steps)
-            env_action = team.to_env(action)
-            restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, env_action)
-            replay.add(obs, action, reward, next_obs, terminated)
-            obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
-
-            # 2. Update. Checkpoints hold no replay, so a resumed run too waits for it to fill.
-            collected = team.size * replay.added
-            while updates < int(args.update_rate * (collected - args.learning_starts)):
-                batch = replay.sample(args.batch_size, args.share)
-                noise = torch.randn(2, *batch.action.shape, device=run.device)
-                losses = fast_update(team, actor_adam, critic_adam, batch, noise, args)
-                updates += 1
-
-            # 3. Log, now and then.
-            rewards.append(reward)
-            ends.append(ended)
-            if step % 100 == 0 or step == args.num_steps:
-                run.log(*(torch.as_tensor(np.array(x)) for x in (rewards, ends)), losses=losses)
-                rewards, ends = [], []
-    return team, run.result
-
-
-# ---- Plumbing: the algorithm ends here -----------------------------------------------------------
-
-
-class RunError(ValueError):
-    """A problem that the user can put right. The command line shows it without a traceback."""
-
-
-def check_settings(args: Args) -> None:
-    """Hold each setting to the rule that its type carries."""
-    for name, kind in get_type_hints(Args, include_extras=True).items():
-        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            raise RunError(f"{flag} must be one of {', '.join(get_args(kind))}, not {value}.")
-        match getattr(kind, "__metadata__", ()):
-            case (rule, holds) if not holds(value):
-                raise RunError(f"{flag} must be {rule}, not {value}.")
-
-
-def check_budget(args: Args, steps_done: int) -> None:
-    """Refuse settings under which nothing would be learned."""
-    if not 0 < args.update_rate < math.inf:
-        raise RunError(f"--updates-per-step must be finite and above 0, not {args.update_rate}.")
-    if args.update_rate * (args.final_step - args.learning_starts) < 1:
-        raise RunError(
-            f"--total-timesteps {args.total_timesteps:.0f} leaves no update after "
-            f"--learning-starts {args.learning_starts}. Raise the first or lower the second."
-        )
-    if steps_done and 0 < args.final_step - steps_done <= args.learning_starts:
-        print("All the steps left go to refilling the replay. To learn, raise --total-timesteps.")
-    if args.buffer_size < args.num_envs:
-        raise RunError(f"--buffer-size must be at least --num-envs, which is {args.num_envs}.")
-    check_memory(100 * args.num_agents * args.batch_size * args.hidden_size, "this --batch-size")
-
-
-def check_team(args: Args) -> None:
-    if args.num_envs % args.num_agents:
-        raise RunError(
-            f"--num-envs {args.num_envs} must be a multiple of --num-agents {args.num_agents}."
-        )
-    if args.agent is not None and not 0 <= args.agent < args.num_agents:
-        raise RunError(f"--agent must be from 0 to {args.num_agents - 1}, not {args.agent}.")
-    check_memory(
-        250 * args.num_agents * args.hidden_size**2, "a team of this --num-agents and --hidden-size"
+def quick_tanh(x: Tensor) -> Tensor:
+    """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
+    return 2 * torch.sigmoid(2 * x) - 1
+
+
+def _slow_policy(team: Team, obs: Tensor) -> Any:
+    """team.policy(obs), with the slow copies' weights in the place of the actors'."""
+    slow: dict[str, Any] = dict(team.target_actor.named_parameters(prefix="actor"))
+    return torch.func.functional_call(team, slow, obs)
+
+
+def _sort_weights(team: Team) -> tuple[list[Tensor], list[Tensor]]:
+    """The actors' weights and the critics', by what uses them. Any others go to both lists."""
+    # Checkpoints hold Adam's means in this order: the networks' weights, then the team's own.
+    named = sorted(team.named_parameters(), key=lambda pair: "." not in pair[0])
+    weights: list[Tensor] = [weight for _, weight in named if weight.requires_grad]
+    for name, weight in named:
+        if weight.requires_grad and weight.shape[:1] != (team.size,):
+            raise RunError(f"{name} needs a first dimension of {team.size}, as in TeamMLP.")
+
+    def used_by(outputs: Iterable[Tensor]) -> set[int]:
+        total = sum((x.sum() for x in outputs), torch.zeros((), requires_grad=True))
+        grads = torch.autograd.grad(total, weights, allow_unused=True)
+        return {id(x) for x, grad in zip(weights, grads, strict=True) if grad is not None}
+
+    obs = torch.zeros(team.size, 2, team.features.size, device=_device(team))
+    with _mode(team, training=False):
+        acting, judging = used_by(team.policy(obs)), used_by(_critic_outputs(team, obs))
+    return (
+        [x for x in weights if id(x) not in judging - acting],
+        [x for x in weights if id(x) not in acting - judging],
     )
 
 
-def check_memory(size: float, what: str) -> None:
-    """Refuse to take more bytes than the machine, or the container that we run in, can give."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if size > free:
-        raise RunError(
-            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
-            "Make it smaller."
-        )
+def _critic_outputs(team: Team, obs: Tensor) -> list[Tensor]:
+    action = obs.new_zeros(*obs.shape[:2], team.to_env.size)
+    return [team.critics.q(obs, action), *team.critics.parameters(), team.log_alpha]
 
 
-def diverged(step: int) -> RunError:
-    return RunError(
-        f"the loss became NaN or infinite after step {step}. The checkpoint is from before that. "
-        "Try a lower --learning-rate, or smaller observations and rewards."
-    )
+class Progress(NamedTuple):
+    """What `learn` yields."""
+
+    steps: int  # Environment steps so far.
+    returns: list[float]  # The raw returns of the episodes that ended since the last yield.
+    losses: dict[str, float]  # The losses, and other measures of the update.
+    learning_rate: float
+    reward: Tensor  # (T, N): the raw rewards since the last yield...
+    ended: Tensor  # (T, N): ...and where episodes ended.
 
 
-def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
-
-
-def unsupported_actions(space: gym.Space) -> RunError:
-    remedy = "Wrap the environment so that it takes a Box or a MultiDiscrete."
-    if isinstance(space, gym.spaces.Box):
-        remedy = "Use ppo_continuous.py."
-    elif isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        remedy = "Use ppo_discrete.py."
-    return RunError(f"{SCRIPT}.py does not take actions in {space}. {remedy}")
-
-
-def make_env(args: Args, **options: Any) -> gym.Env:
-    """gym.make, with a plain message for a wrong id or option."""
-    # These families exist only once their package is imported, which a prefix asks gym.make to do.
-    packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
-    prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
-    try:
-        if args.env_id.startswith("HalfCheetah"):
-            import mujoco
-
-            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
-            mujoco.set_mju_user_warning(
-                lambda text: None if "settotalmass" in text else print(text)
-            )
-        return gym.make(prefix + args.env_id, **args.env_kwargs | options)
-    except Exception as error:
-        frames = traceback.walk_tb((error.__context__ or error).__traceback__)
-        culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-        if culprits - {__name__, "ale_py", "gymnasium", "importlib", "minigrid", "mujoco"}:
-            raise  # It came through the user's own code: a bug, which needs its traceback.
-        raise RunError(
-            f"cannot make {args.env_id}: {error}\n"
-            "Check --env-id and --env-kwargs, and pip install any package named above."
-        ) from error
-
-
-def seed_everything(seed: int) -> None:
-    """Torch's generator is for the agent. The other two are for environments that rely on them."""
-    torch.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
-def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """The function as one compiled graph, or as it is if the tools to compile it are missing."""
-    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
-    if not (shutil.which(cxx) and Path(sysconfig.get_path("include"), "Python.h").exists()):
-        print(f"No C++ compiler ({cxx}) or no Python headers: running uncompiled, which is slower.")
-        return function
-    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
-    torch.compiler.reset()  # Graphs of earlier runs in this process count towards a limit.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-    options: dict[str, Any] = {
-        "triton.cudagraphs": device.type == "cuda",
-        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
-        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
-    }
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+def _progress(
+    agent: nn.Module,
+    scores: Any,
+    steps: int,
+    reward: Tensor,
+    ended: Tensor,
+    losses: dict[str, Tensor],
+    lr: float,
+) -> Progress:
+    if not all(weight.isfinite().all() for weight in agent.parameters()):
+        raise diverged(steps - reward.numel())
+    rows = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    events = [event for row in rows for event in scores.record(*row)]
+    returns = [float(x) for tag, x in events if tag == "charts/episodic_return"]
+    means = {name: torch.as_tensor(x).double().mean().item() for name, x in losses.items()}
+    return Progress(steps, returns, means, lr, reward, ended)
 
 
 class Scoreboard(nn.Module):
@@ -810,13 +626,719 @@ class TeamScoreboard(nn.Module):
         return agents[best] | {"best_agent": best, "mean_reward_100": mean, "agents": agents}
 
 
+class Normaliser(nn.Module):
+    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
+
+    def __init__(self, size: int, enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def observe(self, x: Tensor) -> None:
+        """Merge the samples x (B, size) into the statistics."""
+        self.count.add_(len(x))
+        share, gap = len(x) / self.count, x.mean(0) - self.mean
+        self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
+        self.mean.add_(share * gap)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.enabled:
+            return x
+        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
+
+
+def _optional_normaliser(size: int, enabled: bool) -> Normaliser:
+    normaliser = Normaliser(size, enabled)
+    normaliser.register_load_state_dict_pre_hook(_switch_off_if_unsaved)
+    return normaliser
+
+
+def _switch_off_if_unsaved(normaliser: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Format 1 holds no statistics: its teams learned from raw observations."""
+    if f"{prefix}count" not in state:
+        normaliser.enabled = False
+        state |= normaliser.state_dict(prefix=prefix) | {f"{prefix}count": torch.tensor(1)}
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
+
+    weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
+        super().__init__()
+        self.weights = [weight for weight in weights if weight.requires_grad and weight.numel()]
+        self.sizes = [self._join([weight]).shape[-1] for weight in self.weights]
+        self.m = nn.Buffer(torch.zeros_like(self._join(self.weights)))
+        self.v = nn.Buffer(torch.zeros_like(self.m))
+        self.count = nn.Buffer(torch.tensor(0))
+        self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
+        self.to(self.weights[0].device)  # The running means live where the weights do.
+
+    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([x.flatten() for x in tensors])
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of the loss as one vector, with zeros for weights that it does not use."""
+        # The graph is kept, so that several losses can share one forward pass.
+        grads = torch.autograd.grad(loss, self.weights, retain_graph=True, materialize_grads=True)
+        return self._join(grads)
+
+    @torch.no_grad()
+    def step(self, grad: Tensor) -> None:
+        self.count.add_(1)
+        self.m.lerp_(grad, 1 - 0.9)
+        self.v.lerp_(grad.square(), 1 - 0.999)
+        # Both means start at 0, so early on they are too small by these factors.
+        m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
+        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, -1)
+        for weight, change in zip(self.weights, changes, strict=True):
+            weight -= change.view_as(weight)
+
+
+class TeamAdam(Adam):
+    """Adam for weights that start with the dimension K. Gradients have a row for each agent."""
+
+    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([x.reshape(len(x), -1) for x in tensors], dim=1)
+
+    def gradient(self, losses: Tensor) -> Tensor:
+        """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
+        return super().gradient(losses.sum())
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """The function as one compiled graph. If that fails, it says so and runs as it is."""
+    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if not shutil.which(cxx):
+        print(f"No C++ compiler ({cxx}): running uncompiled, which is slower.")
+        return function
+    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
+    options: dict[str, Any] = {
+        "triton.cudagraphs": device.type == "cuda",
+        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
+        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
+    }
+    fast: Callable[..., Any] | None = None
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal fast
+        try:
+            if fast is None:
+                torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
+                torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
+                fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+            if fast is not function:
+                return fast(*arguments, **keywords)
+        except Exception as error:  # A real bug comes up again below, with its own traceback.
+            reason = str(error).strip().partition("\n")[0][:100]
+            print(f"Cannot compile ({reason}): running uncompiled, which is slower.", flush=True)
+            fast = function
+        return function(*arguments, **keywords)
+
+    return call
+
+
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
-    held, handlers = [], {}
+def _mode(agent: nn.Module, training: bool) -> Iterator[None]:
+    """Switch layers such as dropout on or off for a while. They are on only in the update."""
+    before = agent.training
+    agent.train(training)
+    try:
+        yield
+    finally:
+        agent.train(before)
+
+
+def _device(agent: nn.Module) -> torch.device:
+    return next(agent.parameters()).device
+
+
+def _stack(steps: list[Any], device: torch.device) -> list[Tensor]:
+    """From T tuples of arrays to a tensor (T, ...) for each place in the tuple."""
+    return [torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True)]
+
+
+class Features:
+    """Turns a raw observation into a new float32 vector, with anything discrete one-hot."""
+
+    def __init__(self, space: gym.Space) -> None:
+        self.space = space
+        try:
+            self.size = gym.spaces.flatdim(space)
+        except (ValueError, NotImplementedError):
+            raise RunError(
+                f"observations in {space} have no fixed size. Wrap the environment so that it "
+                "gives a Box or a Discrete, or a Dict or Tuple of them."
+            ) from None
+
+    def __call__(self, obs: Any) -> np.ndarray:
+        # Always a copy: an environment may write its next observation into the same array.
+        return np.array(_flatten(self.space, obs), dtype=np.float32).ravel()
+
+
+def _flatten(space: gym.Space, obs: Any) -> Any:
+    """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
+    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+        return _numbers(obs, space.shape, "observation")
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        values = _numbers(obs, space.shape or (), "observation").ravel()
+        counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+        parts = zip(values, space.start.flat, counts.flat, strict=True)
+        one_hot = np.concatenate([start + np.arange(n) == value for value, start, n in parts])
+        if np.count_nonzero(one_hot) == len(values):
+            return one_hot
+    elif isinstance(space, gym.spaces.Dict):
+        if isinstance(obs, Mapping) and {*space} <= {*obs} <= {*space, "action_mask"}:
+            return np.concatenate([_flatten(space[key], obs[key]) for key in space], None)
+    elif isinstance(space, gym.spaces.Tuple):
+        if np.iterable(obs) and len([*obs]) == len(space):
+            return np.concatenate(list(map(_flatten, space, obs)), None)
+    elif isinstance(space, gym.spaces.OneOf) and obs[0] in range(len(space)):
+        _flatten(space[obs[0]], obs[1])
+        return gym.spaces.flatten(space, obs)
+    elif space.contains(obs):
+        return gym.spaces.flatten(space, obs)
+    raise _misfit("observation", f"in {space}", obs)
+
+
+def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """The value as an array of this shape, give or take dimensions of size 1."""
+    try:
+        x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
+        x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
+    except (TypeError, ValueError):
+        x = np.asarray(None)
+    if x.dtype.kind not in "biuf":
+        raise _misfit(name, "real numbers" if shape else "one number", repr(value))
+    if x.shape != shape and x.squeeze().shape != tuple(n for n in shape if n != 1):
+        raise _misfit(name, f"of shape {shape}" if shape else "one number", f"shape {x.shape}")
+    return x
+
+
+def _misfit(name: str, rule: str, value: Any) -> "RunError":
+    rule, value = (" ".join(str(x).split())[:200] for x in (rule, value))
+    return RunError(f"the {name} must be {rule}, but the environment gave {value}. Mend it there.")
+
+
+def _see(agent: Agent, obs: Any) -> Tensor:
+    """The features (D,) of one raw observation."""
+    check_finite("observation", features := agent.features(obs))
+    return torch.as_tensor(features, device=_device(agent))
+
+
+class BoxActions:
+    """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
+
+    def __init__(self, space: gym.Space) -> None:
+        if not isinstance(space, gym.spaces.Box):
+            raise unsupported_actions(space)
+        self.space, self.size = space, math.prod(space.shape)
+        low, high = np.array([space.low, space.high], dtype=np.float64).clip(-1e30, 1e30)
+        # A dimension with no bounds, or with huge ones that stand for none, is left unscaled.
+        self.bounded = high - low < 1e9
+        self.centre = np.where(self.bounded, (high + low) / 2, np.clip(0, low, high))
+        self.radius = np.where(self.bounded, (high - low) / 2, 1)
+
+    def __call__(self, action: np.ndarray) -> np.ndarray:
+        action = self.centre + self.radius * action.reshape(action.shape[:-1] + self.space.shape)
+        if self.space.dtype.kind != "f":
+            action = action.round()
+        return np.asarray(action.clip(self.space.low, self.space.high), dtype=self.space.dtype)
+
+
+def _bounded_actions(space: gym.Space) -> BoxActions:
+    if not (actions := BoxActions(space)).bounded.all():
+        raise RunError(
+            f"SAC cannot squash actions into {space}. "
+            "Give the space finite bounds, less than 1e9 apart, or use ppo_continuous.py."
+        )
+    return actions
+
+
+def vectorise(
+    make: Callable[[], gym.Env], agent: Agent, args: Args, *, spread: Callable | None = None
+) -> VectorEnv:
+    """N environments from make(), for `learn`. To use more processes, give spread=Workers."""
+    features = agent.features  # A worker gets this, and no network.
+
+    def wrapped() -> gym.Env:
+        return FlatEnv(make(), features)
+
+    if args.workers > 1 or args.async_envs:
+        if spread:
+            return spread(wrapped, args)
+        print("All environments stay in this process, as vectorise was given no spread=Workers.")
+    return _side_by_side(wrapped, args.num_envs)
+
+
+def _side_by_side(make: Callable[[], gym.Env], count: int) -> VectorEnv:
+    """Environments that step together, and restart by themselves."""
+    # The default mode spends a step on each restart, a fake transition that would be learned from.
+    envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
+    if len({id(env.unwrapped) for env in envs.envs}) < count:
+        raise RunError("the environments are one instance. Make a new one each time, or use one.")
+    return envs
+
+
+class FlatEnv(gym.Wrapper):
+    """Gives features for observations, and drops `info`, which is slow to gather and unused."""
+
+    def __init__(self, env: gym.Env, features: Features) -> None:
+        super().__init__(_checked(env))
+        self.features = features
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        return self.features(obs), {} if _find_mask(obs, info) is None else {"unused_mask": True}
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        info = {} if _find_mask(obs, info) is None else {"unused_mask": True}
+        return self.features(obs), reward, terminated, truncated, info
+
+
+def _checked(env: gym.Env) -> gym.Env:
+    """Slip _Checked in beneath the wrappers of gym.make, which would trip over a fault first."""
+    if isinstance(env, gym.wrappers.TimeLimit | gym.wrappers.OrderEnforcing):
+        env.env = _checked(env.env)
+        return env
+    return _Checked(env.env if isinstance(env, gym.wrappers.PassiveEnvChecker) else env)
+
+
+class _Checked(gym.Wrapper):
+    """Checks the form of what reset and step give, and adds any env.action_masks() to `info`."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.masks = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        try:
+            obs, info = self.unpack(self.env.reset(**kwargs), 2)
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise RunError(_OLD_GYM) from None
+        return obs, self.with_mask(info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.unpack(self.env.step(action), 5)
+        if not isinstance(reward, float):
+            reward = float(_numbers(reward, (), "reward").item())
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = bool(_numbers(terminated, (), "flag `terminated`"))
+            truncated = bool(_numbers(truncated, (), "flag `truncated`"))
+        return obs, reward, terminated, truncated, info if terminated else self.with_mask(info)
+
+    def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
+        whole = isinstance(result, tuple | list) and len(result) == size
+        if not (whole and isinstance(result[-1], dict | None)):
+            raise RunError(_OLD_GYM)
+        return *result[:-1], result[-1] or {}
+
+    def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info | {"action_masks": self.masks()} if callable(self.masks) else info
+
+
+_OLD_GYM = (
+    "the environment has the old Gym interface, or none. Make reset(seed, options) return\n"
+    "(obs, info), and step return (obs, reward, terminated, truncated, info), with info a dict."
+)
+
+
+def _find_mask(obs: Any, info: dict[str, Any]) -> Any:
+    """The action mask, from wherever the environment put it, or None."""
+    mask = info.get("action_mask")
+    if mask is None and isinstance(obs, dict):
+        mask = obs.get("action_mask")
+    return info.get("action_masks") if mask is None else mask
+
+
+def _note_unused_mask(owner: Any, obs: Any, info: dict[str, Any] | None) -> None:
+    if _find_mask(obs, info or {}) is not None:
+        _say_once(owner, _UNUSED_MASK)
+
+
+_UNUSED_MASK = "The action mask is not applied. A new run of ppo_discrete.py would apply it."
+
+
+def _say_once(owner: Any, text: str) -> None:
+    if text not in (said := vars(owner).setdefault("_said", set())):
+        said.add(text)
+        print(text, flush=True)
+
+
+def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.ndarray, Any]:
+    """Check what `learn` was given, and reset the environments."""
+    check_settings(args)
+    _check_budget(args)
+    restarts = getattr(envs, "autoreset_mode", None)
+    if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
+        raise RunError("learn takes environments from vectorise, made with the same num_envs.")
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
+    if _holds_image(getattr(agent.features, "space", None)) and not convolves:
+        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
+    torch.set_num_threads(args.threads)
+    agent.eval()
+    return reset_envs(envs, _seeds(args, steps).tolist())
+
+
+def _seeds(args: Args, steps: int) -> np.ndarray:
+    """Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs."""
+    return np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + args.num_envs)[1:]
+
+
+def _holds_image(space: gym.Space | None) -> bool:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
+        return any(map(_holds_image, parts))
+    return isinstance(space, gym.spaces.Box) and len(space.shape) >= 3 - (space.dtype == np.uint8)
+
+
+def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    obs, info = envs.reset(seed=seeds)
+    _check_observations(envs, obs, info)
+    return obs, info
+
+
+def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
+    """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
+    obs, reward, terminated, truncated, info = envs.step(action)
+    ended = terminated | truncated
+    next_obs = obs
+    if "final_obs" in info:  # Where an episode ended, obs already belongs to the next one.
+        next_obs = obs.copy()
+        next_obs[ended] = np.stack(info["final_obs"][ended])
+        check_finite("observation", next_obs)
+    reward = reward.astype(np.float32)
+    _check_observations(envs, obs, info)
+    check_finite("reward", reward)
+    return obs, info, reward, next_obs, terminated, ended
+
+
+def _check_observations(envs: VectorEnv, obs: np.ndarray, info: dict[str, Any]) -> None:
+    if not np.abs(obs).max() < 2**24:
+        check_finite("observation", obs)
+        _say_once(envs, "Observations pass 16 million, where float32 drops units. Shift or scale.")
+    if "unused_mask" in info:
+        _say_once(envs, _UNUSED_MASK)
+
+
+class RunError(ValueError):
+    """A problem that the user can put right. The command line shows it without a traceback."""
+
+
+def check_settings(args: Args) -> None:
+    """Hold each setting to its type, and to the rule that the type carries."""
+    for name, kind in get_type_hints(Args, include_extras=True).items():
+        value = getattr(args, name)
+        if get_origin(kind) is Literal:
+            rule, holds = f"one of {', '.join(get_args(kind))}", get_args(kind).__contains__
+        elif get_origin(kind) is Annotated:
+            rule, holds = kind.__metadata__
+        else:
+            rule, holds = _PLAIN_RULES.get(name) or _PLAIN_RULES.get(kind) or ("", lambda _: True)
+        with suppress(TypeError):
+            if holds(value):
+                continue
+        raise RunError(f"--{name.replace('_', '-')} must be {rule}, not {value!r}.")
+
+
+_PLAIN_RULES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
+    bool: ("True or False", lambda x: x in (0, 1, None)),
+    "env_id": ("text. Give a function an id with gym.register", lambda x: isinstance(x, str)),
+    "env_kwargs": ("a dict", lambda x: isinstance(x, dict)),
+    "run_dir": ("a path", lambda x: isinstance(x, str | os.PathLike | None)),
+}
+
+
+def _check_budget(args: Args) -> None:
+    """Refuse settings under which nothing would be learned."""
+    if not (isinstance(args.update_rate, Real) and 0 < args.update_rate < math.inf):
+        raise RunError(f"--updates-per-step must be finite and above 0, not {args.update_rate!r}.")
+    if args.update_rate * (args.final_step - args.learning_starts) < 1:
+        raise RunError(
+            f"--total-timesteps {args.total_timesteps:.0f} leaves no update after "
+            f"--learning-starts {args.learning_starts}. Raise the first or lower the second."
+        )
+    if args.buffer_size < args.num_envs:
+        raise RunError(f"--buffer-size must be at least --num-envs, which is {args.num_envs}.")
+
+
+def _check_members(args: Args) -> None:
+    check_settings(args)
+    if args.num_envs % args.num_agents:
+        raise RunError(
+            f"--num-envs {args.num_envs} must be a multiple of --num-agents {args.num_agents}."
+        )
+    if args.agent is not None and args.agent not in range(args.num_agents):
+        raise RunError(f"--agent must be from 0 to {args.num_agents - 1}, not {args.agent!r}.")
+
+
+def diverged(step: int) -> RunError:
+    return RunError(
+        f"the loss became NaN or infinite after step {step}. Any checkpoint is from before that. "
+        "Try a lower --learning-rate, or smaller observations and rewards."
+    )
+
+
+def check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
+
+
+SCRIPT = "dice_sac"  # Checkpoints and messages carry this name.
+
+
+def unsupported_actions(space: gym.Space) -> RunError:
+    remedy = "Wrap the environment so that it takes a Box or a MultiDiscrete."
+    if isinstance(space, gym.spaces.Box):
+        remedy = "Use ppo_continuous.py."
+    elif isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+        remedy = "Use ppo_discrete.py."
+    return RunError(f"{SCRIPT}.py does not take actions in {space}. {remedy}")
+
+
+# ---- Plumbing: run folders, checkpoints, evaluation, workers and the command line ----------------
+# Nothing above needs any of this, so its imports stand here.
+# ruff: noqa: E402
+
+import ast
+import functools
+import hashlib
+import io
+import json
+import multiprocessing
+import random
+import shlex
+import signal
+import textwrap
+import threading
+import time
+import traceback
+import zipfile
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.metadata import version
+
+import cloudpickle
+import filelock
+import psutil
+import tyro
+from PIL import Image
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2  # The version of what a checkpoint holds.
+# Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
+_FORMAT_1_SETTINGS: dict[str, Any] = {"workers": 1, "diversity_weight": 1.0, "norm_obs": False}
+# Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
+_FILE = Path(__file__) if "__file__" in globals() else None
+_SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
+
+
+def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
+    """Train a team. Returns it, and the results that the run's result.json holds."""
+    with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
+        check_team(args)
+        check_budget(args, run.steps)
+        agent = _build_agent(args).to(run.device)
+        stored = min(args.buffer_size, args.total_timesteps)
+        width = 2 * agent.features.size + agent.to_env.size + 2
+        check_memory(4 * stored * width, f"--buffer-size {args.buffer_size:.0f}")
+        envs = vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
+        keep = functools.partial(run.start, envs, TeamScoreboard(agent, args.num_envs), agent=agent)
+        for progress in learn(agent, envs, args, steps=run.steps, keep=keep):
+            run.log(progress.reward, progress.ended, losses=progress.losses)
+    return agent, run.result
+
+
+def _build_agent(args: Args) -> Agent:
+    check_memory(100 * args.hidden_size**2, f"--hidden-size {args.hidden_size}")
+    with closing(make_env(args)) as env:
+        return Agent(env, args)
+
+
+def check_budget(args: Args, steps_done: int) -> None:
+    """Refuse a run that would learn nothing, or whose batches would not fit in memory."""
+    _check_budget(args)
+    if steps_done and 0 < args.final_step - steps_done <= args.learning_starts:
+        print("All the steps left go to refilling the replay. To learn, raise --total-timesteps.")
+    check_memory(100 * args.num_agents * args.batch_size * args.hidden_size, "this --batch-size")
+
+
+def check_team(args: Args) -> None:
+    _check_members(args)
+    check_memory(
+        250 * args.num_agents * args.hidden_size**2, "a team of this --num-agents and --hidden-size"
+    )
+
+
+def check_memory(size: float, what: str) -> None:
+    """Refuse to take more bytes than the machine, or the container that we run in, can give."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if size > free:
+        raise RunError(
+            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            "Make it smaller."
+        )
+
+
+def make_env(args: Args, **options: Any) -> gym.Env:
+    """gym.make, with a plain message for a wrong id or option."""
+    # These families exist only once their package is imported, which a prefix asks gym.make to do.
+    packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
+    prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
+    try:
+        if args.env_id.startswith("HalfCheetah"):
+            import mujoco
+
+            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
+            mujoco.set_mju_user_warning(
+                lambda text: None if "settotalmass" in text else print(text)
+            )
+        return gym.make(prefix + args.env_id, **args.env_kwargs | options)
+    except ModuleNotFoundError as error:
+        raise RunError(
+            f"cannot make {args.env_id}: {error.__cause__ or error}\n"
+            "pip install the package that holds that module, or check --env-id."
+        ) from error
+    except Exception as error:
+        frames = traceback.walk_tb((error.__context__ or error).__traceback__)
+        culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
+        if culprits - {__name__, "ale_py", "gymnasium", "importlib", "minigrid", "mujoco"}:
+            raise  # It came through the user's own code: a bug, which needs its traceback.
+        raise RunError(
+            f"cannot make {args.env_id}: {error}\n"
+            "Check --env-id and --env-kwargs, and pip install any package named above."
+        ) from error
+
+
+def seed_everything(seed: int) -> None:
+    """Torch's generator is for the agent. The other two are for environments that rely on them."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+class Workers(VectorEnv):
+    """Environments shared out among processes. With --workers, this process steps a share too."""
+
+    autoreset_mode = gym.vector.AutoresetMode.SAME_STEP
+
+    def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
+        self.num_envs, self.workers = args.num_envs, []
+        count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
+        self.shares = np.array_split(range(args.num_envs), count)
+        for share in self.shares if args.async_envs else self.shares[:-1]:
+            pipe, far_end = multiprocessing.Pipe()
+            job = (
+                gym.vector.utils.CloudpickleWrapper(make),
+                len(share),
+                random.getrandbits(31),
+                far_end,
+            )
+            process = multiprocessing.Process(target=_work, args=job, daemon=True)
+            process.start()
+            self.workers.append((process, pipe))
+        self.own = [] if args.async_envs else [_side_by_side(make, len(self.shares[-1]))]
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return self.call("reset", [{"seed": [seed[i] for i in share]} for share in self.shares])
+
+    def step(self, actions: Any) -> Any:
+        return self.call("step", [{"actions": actions[share]} for share in self.shares])
+
+    def call(self, method: str, keywords: list[dict[str, Any]]) -> Any:
+        """Call a method of every share at once, and join what they give."""
+        for (_, pipe), words in zip(self.workers, keywords, strict=False):
+            with suppress(OSError):  # If the worker is gone, `_receive` will say why.
+                pipe.send((method, words))
+        own = [getattr(envs, method)(**keywords[-1]) for envs in self.own]
+        *columns, infos = zip(*[_receive(*worker) for worker in self.workers], *own, strict=True)
+        joined: dict[str, np.ndarray] = {}
+        for share, info in zip(self.shares, infos, strict=True):
+            for key, x in info.items():
+                if key != "final_info":
+                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
+                    joined.setdefault(key, blank)[share] = x
+        return *map(np.concatenate, columns), joined
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for _, pipe in self.workers:
+            with suppress(OSError):
+                pipe.send(None)
+        deadline = time.perf_counter() + 3
+        for process, _ in self.workers:
+            process.join(max(0, deadline - time.perf_counter()))
+            process.kill()
+            process.join()
+        for envs in self.own:
+            envs.close()
+
+
+def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None:
+    """The life of a worker. It leaves Ctrl-C to the trainer, and ends if the trainer is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    trainer: Any = multiprocessing.parent_process()
+    threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
+    seed_everything(seed)
+    try:
+        with closing(_side_by_side(make, count)) as envs:
+            for method, keywords in iter(pipe.recv, None):
+                pipe.send(getattr(envs, method)(**keywords))
+    except BaseException as error:
+        failure: Any = RuntimeError(repr(error))
+        with suppress(Exception):  # Not every exception survives the way to another process.
+            if isinstance(error, Exception):
+                failure = cloudpickle.loads(cloudpickle.dumps(error))
+        failure.add_note(f"In a worker process:\n{traceback.format_exc()}")
+        with suppress(OSError):
+            pipe.send_bytes(cloudpickle.dumps(failure))
+
+
+def _receive(process: Any, pipe: Any) -> Any:
+    answer = None
+    with suppress(EOFError, OSError):
+        while process.is_alive() and not pipe.poll(1):
+            pass
+        answer = pipe.recv() if pipe.poll() else None
+    if isinstance(answer, Exception):
+        raise answer
+    if answer is None:
+        process.join(1)
+        raise RunError(
+            f"a worker process was killed or crashed, with exit code {process.exitcode}. "
+            "Check the memory and the simulator, and --resume."
+        )
+    return answer
+
+
+@contextmanager
+def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
+    """Take these signals over for a while. Afterwards their own handlers get any that came."""
+    held: list[int] = []
+    handlers: dict[int, Any] = {}
+
+    def hold(number: int, _: Any) -> None:
+        if not interrupt or callable(handlers[number]):
+            held.append(number)
+        if interrupt:
+            raise KeyboardInterrupt
+
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
-        for number in signal.SIGINT, signal.SIGTERM:
-            handlers[number] = signal.signal(number, lambda number, _: held.append(number))
+        for number in numbers:
+            handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -824,6 +1346,13 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         if held:
             signal.raise_signal(held[0])
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
+    with _handling([signal.SIGINT, signal.SIGTERM], interrupt=False):
+        yield
 
 
 class Run(ExitStack):
@@ -847,34 +1376,59 @@ class Run(ExitStack):
         except (RuntimeError, AssertionError, ImportError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
-        # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
         seed_everything(int(self.rng.integers(2**31)))
 
-    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.enter_context(_handling([signal.SIGTERM], interrupt=True))  # A cluster's Ctrl-C.
         self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
-        self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
+        self.env_seeds = _seeds(self.args, self.steps).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
+        if self.checkpoint.get("masked"):
+            vars(modules["agent"]).update(masked=True)
+        self.sources = [*self.checkpoint.get("sources", [])]
         self.folder = self.claim_folder()
-        print(f"Saving to {self.folder}", flush=True)
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
-        # Events logged after the checkpoint that we resume from are hidden.
-        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
-        self.callback(self.close_writer)
+        self.remember()
+        with self._writing():
+            self._write_files()  # First of all, so that a folder with a log can be resumed.
+            self._open_writer()
+        self.callback(self.save)
+        print(f"Saving to {self.folder}", flush=True)
         self.bar = self.enter_context(
             tqdm(total=self.args.final_step, initial=self.steps, unit="step", disable=None)
         )
-        self.started = time.monotonic() - self.seconds
+        self.started = time.perf_counter() - self.seconds
         self.steady_since: tuple[int, float] | None = None
-        self.remember()
-        self.save()
-        self.callback(self.save)
 
-    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+    def _open_writer(self) -> None:
+        # A failed write comes up in `_writing`, so TensorBoard's thread need not print it as well.
+        hook = threading.excepthook
+        self.callback(setattr, threading, "excepthook", hook)
+        threading.excepthook = lambda x: None if "tensorboard" in str(type(x.thread)) else hook(x)
+        # Events logged after the checkpoint that we resume from are hidden.
+        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
+        self.callback(self.close_writer)
+        pairs = [*self.settings.items(), *self.args.env_kwargs.items()]
+        text = "\n".join(f"{name}: {value}" for name, value in pairs if name != "env_kwargs")
+        # Indented, Markdown leaves it as it is.
+        self.writer.add_text("settings", textwrap.indent(text, "    "), self.steps)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with uninterrupted():
+                yield
+        except OSError as error:
+            raise RunError(
+                f"cannot write to {self.folder}: {error}. Fix that and --resume."
+            ) from None
+
+    def close_envs(self, envs: VectorEnv) -> None:
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
             envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
         envs.closed = True  # Or Gymnasium tries again at exit, and prints a traceback.
@@ -887,7 +1441,7 @@ class Run(ExitStack):
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
         fresh = f"runs/{name}_{SCRIPT}_{self.args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
-        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}")
+        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}").expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
@@ -895,58 +1449,70 @@ class Run(ExitStack):
             raise RunError(f"{folder} is in use by a live run. Stop it, or pick another.") from None
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
-        outputs = "checkpoint.pt", "result.json", "events.out.*"
-        taken = any(any(folder.glob(output)) for output in outputs)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
-            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
-        if taken and not self.checkpoint:
-            raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
+        # Only now, under the lock, is it certain what the folder holds. A run of no steps may go.
+        if (folder / "checkpoint.pt").exists():
+            counters = _read(folder / "checkpoint.pt")["counters"]
+            if counters[0] and counters != self.checkpoint.get("counters"):
+                what = "another run, or a later state of this one" if self.checkpoint else "a run"
+                raise RunError(
+                    f"{folder} already holds {what}. --resume it, or pick another --run-dir."
+                )
+        elif (folder / "result.json").exists() or any(folder.glob("events.out.*")):
+            raise RunError(f"{folder} already holds a run's logs. Pick another --run-dir.")
         return folder
 
-    @uninterrupted()
-    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Tensor]) -> None:
+    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Any]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
-        scalars = {f"{g}/{k}": x.item() for g, group in groups.items() for k, x in group.items()}
         # A NaN in the loss has by now spread to the weights.
-        state = [x for module in self.modules.values() for x in module.state_dict().values()]
-        if not all(math.isfinite(x.sum()) for x in state):
+        state = tree_leaves([module.state_dict() for module in self.modules.values()])
+        if not all(math.isfinite(x.sum()) for x in state if isinstance(x, Tensor)):
             raise diverged(self.steps)
-        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
-            self.steps += len(reward_t)
-            for tag, value in self.scoreboard.record(reward_t, ended_t):
-                self.writer.add_scalar(tag, value, self.steps)
-
-        # The steady speed leaves out all up to the first update, which includes compiling.
-        self.seconds = time.monotonic() - self.started
-        steps, seconds = self.steady_since or (0, 0.0)
-        self.sps = (self.steps - steps) / (self.seconds - seconds)
-        if self.steady_since is None and groups["losses"]:
-            self.steady_since = self.steps, self.seconds
-        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
-            self.writer.add_scalar(tag, value, self.steps)
-
-        self.remember()
-        recent = f"return {format_score(self.result['reward_100'])}"
-        self.bar.set_postfix_str(recent, refresh=False)
-        self.bar.update(reward.numel())
-        if time.monotonic() - self.saved_at > 30:
+        with self._writing():
+            self._write_curves(reward, ended, groups)
+            self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
+            self.remember()
+            recent = f"return {format_score(self.result['reward_100'])}"
+            self.bar.set_postfix_str(recent, refresh=False)
+            self.bar.update(reward.numel())
+        if time.perf_counter() - self.saved_at > 30:
             self.save()
             if self.bar.disable:
                 print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
 
+    def _write_curves(self, reward: Tensor, ended: Tensor, groups: dict[str, Any]) -> None:
+        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
+            self.steps += len(reward_t)
+            events = list(self.scoreboard.record(reward_t, ended_t))
+            # TensorBoard shows one point a step, so episodes that end together get one each.
+            for i, (tag, value) in enumerate(events):
+                later = sum(other == tag for other, _ in events[i + 1 :])
+                self.writer.add_scalar(tag, value, self.steps - later)
+
+        # The steady speed leaves out all up to the first update, which includes compiling.
+        self.seconds = time.perf_counter() - self.started
+        steps, seconds = self.steady_since or (0, 0.0)
+        self.sps = (self.steps - steps) / (self.seconds - seconds)
+        if self.steady_since is None and groups["losses"]:
+            self.steady_since = self.steps, self.seconds
+        scalars = {f"{g}/{k}": x for g, group in groups.items() for k, x in group.items()}
+        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
+            self.writer.add_scalar(tag, value, self.steps)
+
     def remember(self) -> None:
+        state = {name: dict(module.state_dict()) for name, module in self.modules.items()}
         self.checkpoint = {
             "script": SCRIPT,
             "format": FORMAT,
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
-            "state": {
-                name: {key: x.to("cpu", copy=True) for key, x in module.state_dict().items()}
-                for name, module in self.modules.items()
-            },
+            "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
+            "masked": getattr(self.modules.get("agent"), "masked", False),
+            "sources": [*self.sources],
         }
         self.result = {
             "script": SCRIPT,
+            "file": _FILE and _FILE.name,
+            "source": "+".join(self.sources) or None,
             "run_dir": str(self.folder),
             "steps": self.steps,
             "finished": self.steps >= self.args.final_step,
@@ -957,21 +1523,17 @@ class Run(ExitStack):
             "versions": library_versions(),
         }
 
-    @uninterrupted()
     def save(self) -> None:
+        with self._writing():
+            self.writer.flush()
+            self._write_files()
+
+    def _write_files(self) -> None:
         buffer = io.BytesIO()
         torch.save(self.checkpoint, buffer)
-        try:
-            self.writer.flush()
-            write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
-            write_atomically(
-                self.folder / "result.json", json.dumps(self.result, indent=2).encode()
-            )
-        except OSError as error:
-            raise RunError(
-                f"cannot write to {self.folder}: {error}. Fix that and --resume."
-            ) from None
-        self.saved_at = time.monotonic()
+        write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
+        write_atomically(self.folder / "result.json", json.dumps(self.result, indent=2).encode())
+        self.saved_at = time.perf_counter()
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1017,17 +1579,23 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
-    """A run's settings, with any changes made, and its checkpoint."""
-    path = Path(run_dir, "checkpoint.pt")
-    if not path.is_file():
-        raise RunError(f"there is no {path}. Give the folder of a run.")
+def _read(path: Path) -> dict[str, Any]:
+    """A checkpoint of this script, in today's format."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums.
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:
+            data = io.BytesIO(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        raise RunError(f"there is no {path}. Give the folder of a run.") from None
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+    try:
+        if zipfile.ZipFile(data).testzip():  # torch.load does not look at the checksums.
+            raise zipfile.BadZipFile
+        data.seek(0)
+        checkpoint = torch.load(data, map_location="cpu", weights_only=True)
         script, saved_format = checkpoint["script"], int(checkpoint["format"])
+        if saved_format <= FORMAT and not checkpoint.keys() >= {"settings", "counters", "state"}:
+            raise KeyError
     except Exception as error:
         raise RunError(f"{path} is damaged or not one of ours. Use a copy, or retrain.") from error
     if script != SCRIPT:
@@ -1036,34 +1604,74 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
         raise RunError(
             f"{path} has format {saved_format}, newer than {FORMAT}. Update {SCRIPT}.py."
         )
-    return Args(**checkpoint["settings"] | changes | {"run_dir": run_dir}), checkpoint
+    return checkpoint | {"settings": _FORMAT_1_SETTINGS | checkpoint["settings"]}
+
+
+def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
+    """A run's settings, with any changes made, and its checkpoint."""
+    checkpoint = _read(Path(run_dir, "checkpoint.pt").expanduser())
+    settings = checkpoint["settings"] | changes | {"run_dir": run_dir}
+    if unknown := settings.keys() - vars(Args()):
+        raise RunError(
+            f"{SCRIPT}.py has no setting {', '.join(sorted(unknown))}. "
+            "Check the spelling, or use the copy of the script that made the run."
+        )
+    check_settings(args := Args(**settings))
+    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
+    return replace(args, env_kwargs=env_kwargs), checkpoint
+
+
+def _announce_import(env_id: str, run_dir: str | Path) -> None:
+    """An id in a checkpoint can name a module, and importing that runs its code."""
+    module, colon, _ = env_id.partition(":")
+    if not colon or module in sys.modules:
+        return
+    folder, places = Path(run_dir).expanduser().resolve(), sys.path
+    for part in module.split("."):  # Find each package on the way, and import none.
+        spec = PathFinder.find_spec(part, places)
+        if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(folder):
+            raise RunError(
+                f"the run would import {spec.origin}, from its own folder. "
+                f"If you trust that code, add --env-id {shlex.quote(env_id)}."
+            )
+        places = list(spec.submodule_search_locations or []) if spec else []
+    print(f"Importing the module {module!r}, which the run names.", file=sys.stderr, flush=True)
+
+
+def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
+    for name, value in plain_settings(args).items():
+        if name in names and value != checkpoint["settings"].get(name, value):
+            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
 
 def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
     try:
         module.load_state_dict(state)
-    except RuntimeError as error:
+    except (RuntimeError, KeyError, ValueError) as error:
         raise RunError("the saved networks do not fit. Keep the run's spaces and sizes.") from error
 
 
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = "total_timesteps", "device", "threads", "compile", "async_envs"
-    for name, value in plain_settings(args).items():
-        if name not in free and value != checkpoint["settings"].get(name, value):
-            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Start a new one.")
+    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    _refuse_changes(args, checkpoint, vars(args).keys() - free)
+    if "env_id" not in changes:
+        _announce_import(args.env_id, run_dir)
     return train(args, checkpoint)
 
 
 def load(run_dir: str | Path, **changes: Any) -> Agent:
-    """The agent of a run, on the CPU, ready for agent.act(observation)."""
+    """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    check_settings(args)
-    with make_env(args) as env:
-        agent = Agent(env, args)
+    fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
+    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    if "env_id" not in changes:
+        _announce_import(args.env_id, run_dir)
+    agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
-    return agent
+    vars(agent).update(masked=checkpoint.get("masked", False))
+    return agent.eval()
 
 
 def evaluate(
@@ -1074,30 +1682,41 @@ def evaluate(
     **changes: Any,
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    if episodes < 1:
-        raise RunError(f"--episodes must be 1 or more, not {episodes}.")
-    if video and not (Path(video).suffix.lower() == ".gif" and Path(video).parent.is_dir()):
+    if not isinstance(episodes, Integral) or episodes < 1:
+        raise RunError(f"--episodes must be a whole number from 1 up, not {episodes!r}.")
+    gif = Path(video).expanduser() if video else None
+    if gif and (gif.suffix.lower() != ".gif" or gif.is_dir() or not gif.parent.is_dir()):
         raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
     args, _ = read_checkpoint(run_dir, **changes)
-    agent = load(run_dir, **changes)
-    torch.set_num_threads(args.threads)
-    seed_everything(args.seed)
-    returns = []
-    with closing(make_evaluation_env(args, render=bool(video))) as env:
-        for episode in range(episodes):
-            obs, info = env.reset(seed=args.seed if episode == 0 else None)
-            film = Film(env, video) if video and episode == 0 else None
-            score, terminated, truncated = 0.0, False, False
-            while not (terminated or truncated):
-                obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
-                check_finite("reward", np.asarray(reward))
-                score += np.asarray(reward).item()
-                if film:
-                    film.shoot()
-            returns.append(score)
-            if film:
-                film.save()
+    with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.device_count())):
+        # The caller gets its random state and its threads back.
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        agent = load(run_dir, **changes)
+        torch.set_num_threads(args.threads)
+        seed_everything(args.seed)
+        env = stack.enter_context(make_evaluation_env(args, render=bool(gif)))
+        returns = [_play(agent, env, sample, args.seed, gif)]
+        returns += [_play(agent, env, sample, None, None) for _ in range(episodes - 1)]
     return returns
+
+
+def _play(agent: Agent, env: gym.Env, sample: bool, seed: int | None, gif: Path | None) -> float:
+    """The raw return of one episode."""
+    obs, info = env.reset(seed=seed)
+    film = Film(env, gif) if gif else None
+    score, terminated, truncated = 0.0, False, False
+    while not (terminated or truncated):
+        obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
+        check_finite("reward", np.asarray(reward))
+        score += float(reward)
+        if film:
+            film.shoot()
+    _see(agent, obs)  # Nothing acts on the last observation, but a fault in it is still a fault.
+    if film:
+        film.save()
+    return score
 
 
 def make_evaluation_env(args: Args, render: bool) -> gym.Env:
@@ -1114,7 +1733,7 @@ def make_evaluation_env(args: Args, render: bool) -> gym.Env:
     if env.spec and env.spec.max_episode_steps is None:
         # With no time limit, an agent that goes round in circles would never be done.
         env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
-    return env
+    return _checked(env)
 
 
 class Film:
@@ -1141,7 +1760,11 @@ class Film:
 
     def save(self) -> None:
         first, *rest = self.frames
-        first.save(self.path, save_all=True, append_images=rest, duration=self.milliseconds, loop=0)
+        options = {"save_all": True, "append_images": rest, "duration": self.milliseconds}
+        try:
+            first.save(self.path, "GIF", loop=0, **options)
+        except OSError as error:
+            raise RunError(f"cannot write the video: {error}. Pick another --video.") from None
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
@@ -1153,7 +1776,13 @@ def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
         if not key.isidentifier() or not (equals or text):
             raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
         try:
-            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+            tree = ast.parse(text, mode="eval").body
+            if text.count("#") > ast.unparse(tree).count("#"):  # Python saw a comment.
+                raise ValueError
+            value = literal(tree)
+            # Python reads some letters as others, and finds kinds of value that were not meant.
+            as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
+            kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
             if text.startswith(("[", "(", "{")):
                 raise RunError(
@@ -1188,7 +1817,10 @@ class Command:
 
 
 def run_command() -> None:
-    command = tyro.cli(Command)
+    examples = [line.strip() for line in (__doc__ or "").splitlines() if "    python " in line]
+    everyday = "Everyday flags: --env-id --total-timesteps --seed --run-dir --resume --evaluate"
+    parse = functools.partial(tyro.cli, Command, description="\n\n".join([*examples, everyday]))
+    command = parse()
     if command.resume and command.evaluate:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
@@ -1196,11 +1828,12 @@ def run_command() -> None:
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
-        # Read the flags again, now with the run's settings as their defaults.
-        command = tyro.cli(Command, default=Command(read_checkpoint(folder)[0]))
-    env_kwargs = command.args.env_kwargs | parse_env_kwargs(command.env_kwargs)
-    args = replace(command.args, env_kwargs=env_kwargs)
-    changes = {name: value for name, value in asdict(args).items() if name != "run_dir"}
+        # Read the flags again, now with the run's settings as their defaults. An id that stays
+        # empty was not typed.
+        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
+        command = parse(default=Command(saved))
+    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+    changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:
         returns = evaluate(
@@ -1230,6 +1863,25 @@ def main() -> None:
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)
         sys.exit(130)
+
+
+# ---- Released names that the script itself no longer uses ----------------------------------------
+
+
+def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> VectorEnv:
+    """N wrapped environments that step together, and restart by themselves. See `vectorise`."""
+    trainer = os.getpid()
+
+    def make(seed: int) -> gym.Env:
+        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            seed_everything(seed)
+        return wrap(make_env(args))
+
+    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
+    vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+    return vector_env(makers, autoreset_mode="SameStep")
 
 
 if __name__ == "__main__":

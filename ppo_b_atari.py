@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "ale-py>=0.12.1,<0.13", "filelock>=3.16", "gymnasium>=1.4,<2", "numpy>=2", "pillow>=11",
-#     "psutil>=6", "tensorboard>=2.20", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0,<2",
+#     "psutil>=6", "tensorboard>=2.21", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
 """PPO-B, PPO with a logarithmic barrier in place of the clip, for Atari games.
@@ -21,48 +21,31 @@ https://arxiv.org/abs/1812.06502. The defaults are the paper's.
     python ppo_b_atari.py --evaluate runs/pong --video pong.gif
     python ppo_b_atari.py --env-id ALE/Breakout-v5 --objective clip
 
-Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+To learn the algorithm, start at `learn` and read down to "Parts". To use it in a project of your
+own, copy all above "Plumbing", and loop over `learn`, with `make_env` and `make_games`.
 
 Shapes: T rollout steps, N games, B samples, M actions to choose from, C stacked frames of H x W.
 """
 
-import ast
-import functools
-import io
-import json
 import math
 import os
-import random
-import shlex
 import shutil
-import signal
 import sys
-import sysconfig
-import time
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
-from importlib.metadata import version
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin, get_type_hints
 
 import ale_py
-import filelock
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
-import tyro
-from PIL import Image
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-SCRIPT = "ppo_b_atari"  # Checkpoints carry this name and the version of their format.
-FORMAT = 1
 CORES = torch.get_num_threads()
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
@@ -70,9 +53,9 @@ CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
-Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
-Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
-Weight = Annotated[float, "finite and 0 or more", lambda x: 0 <= x < math.inf]
+Fraction = Annotated[float, "a number from 0 to 1", lambda x: 0 <= x <= 1]
+Positive = Annotated[float, "a finite number above 0", lambda x: 0 < x < math.inf]
+Weight = Annotated[float, "a finite number from 0 up", lambda x: 0 <= x < math.inf]
 
 
 @dataclass(frozen=True)
@@ -80,7 +63,7 @@ class Args:
     """The settings of a run."""
 
     env_id: str = "ALE/Pong-v5"  # The game. PongNoFrameskip-v4 means just the same here.
-    env_kwargs: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)  # For ale-py.
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # For ale-py.
     sticky_actions: Fraction = 0.0  # Chance that a frame repeats the last action. Often 0.25.
     seed: Whole = 1  # The same seed and settings give the same run.
     total_timesteps: Steps = 10_000_000  # Steps of four frames, rounded down to whole rollouts.
@@ -128,7 +111,118 @@ class Args:
         return self.num_iterations * self.batch_size
 
 
-# ---- The maths -----------------------------------------------------------------------------------
+def learn(
+    agent: "Agent", envs: VectorEnv, args: Args, *, steps: int = 0, keep: Callable | None = None
+) -> Iterator["Progress"]:
+    """Train the agent in place, and yield the progress after each rollout.
+
+    Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
+    """
+    adam = Adam(agent.parameters(), args.learning_rate)
+    if keep:
+        keep(adam=adam)
+    fast_update = compiled(update, _device(agent)) if args.compile else update
+    alpha = torch.ones((), device=_device(agent))  # The paper's schedule, from 1 down to 0.
+    scores = Scoreboard(args.num_envs)
+    obs, info = _begin(agent, envs, args, steps)
+    lives = info["lives"]
+
+    for iteration in range(steps // args.batch_size, args.num_iterations):
+        if args.anneal_lr:
+            alpha.fill_(1 - iteration / args.num_iterations)
+        lr = args.learning_rate * alpha.item()
+        _set_learning_rate(adam, lr)
+
+        # 1. Collect.
+        rollout, obs, lives = collect(agent, envs, obs, lives, args.num_steps)
+
+        # 2. Estimate the advantages.
+        batch = estimate(rollout, args)
+
+        # 3. Update, on every sample once in each epoch.
+        with _mode(agent, training=True):
+            for _ in range(args.update_epochs):
+                order, reports = torch.randperm(args.batch_size, device=_device(agent)), []
+                for rows in order.tensor_split(args.num_minibatches):
+                    # A copy, because a CUDA graph reuses the memory of its results.
+                    reports.append(deepcopy(fast_update(agent, adam, batch, rows, alpha, args)))
+
+        # 4. Report the last epoch, and the true scores of whole games.
+        losses = {name: torch.stack([r[name] for r in reports]).mean() for name in reports[0]}
+        losses["slack_min"] = torch.stack([r["slack_min"] for r in reports]).min()
+        losses["explained_variance"] = explained_variance(batch.old_value, batch.target)
+        steps += args.batch_size
+        yield _progress(agent, scores, steps, rollout.score, rollout.game_over, losses, lr)
+
+
+# ---- 1. Collect ----------------------------------------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What happened in T steps of N games."""
+
+    obs: Tensor  # (T, N, H, W, C), uint8: a quarter of the memory of float32.
+    action: Tensor  # (T, N)
+    logits: Tensor  # (T, N, M)
+    value: Tensor  # (T, N)
+    next_value: Tensor  # (T, N)
+    score: Tensor  # (T, N): the points won, unclipped.
+    died: Tensor  # (T, N): a life was lost, or the game came to its end.
+    game_over: Tensor  # (T, N): the game came to its end, or to the limit on frames.
+
+
+@torch.no_grad()
+def collect(
+    agent: "Agent", envs: VectorEnv, obs: np.ndarray, lives: np.ndarray, num_steps: int
+) -> tuple[Rollout, np.ndarray, np.ndarray]:
+    """Play on from `obs`. Returns the rollout, and the frames and lives to go on from."""
+    seen = agent.see(obs)
+    frames, steps = seen.new_empty(num_steps, *seen.shape), []
+    policy, value = agent(seen)
+    for t in range(num_steps):
+        frames[t], action = seen, policy.sample()
+        obs, score, terminated, truncated, info = envs.step(action.cpu().numpy())
+        game_over = terminated | truncated
+        # After a game over, info already counts the lives of the next game.
+        died = terminated | ((info["lives"] < lives) & ~game_over)
+        seen, lives = agent.see(obs), info["lives"]
+        new_policy, new_value = agent(seen)
+        next_value = new_value.clone()
+        if truncated.any():  # There, obs belongs to the next game, and the last frames are apart.
+            next_value[truncated] = agent(agent.see(info["final_obs"][truncated]))[1]
+        outcome = (torch.as_tensor(x, device=seen.device) for x in (score, died, game_over))
+        steps.append((action, policy.logits, value, next_value, *outcome))
+        policy, value = new_policy, new_value
+    return Rollout(frames, *(torch.stack(x) for x in zip(*steps, strict=True))), obs, lives
+
+
+# ---- 2. Estimate the advantages ------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """Samples to learn from."""
+
+    obs: Tensor  # (B, H, W, C)
+    action: Tensor  # (B,)
+    old_logits: Tensor  # (B, M): the policy that collected the samples...
+    old_log_prob: Tensor  # (B,): ...and how likely it found each action.
+    old_value: Tensor  # (B,)
+    adv: Tensor  # (B,)
+    target: Tensor  # (B,): the return that the critic should have predicted.
+
+
+def estimate(rollout: Rollout, args: Args) -> Batch:
+    """Judge each action of the rollout with the critic."""
+    obs, action, logits, value, next_value, score, died, game_over = rollout
+    # Rewards of -1, 0 and 1 let one step size suit all games. A lost life counts as an ending, so
+    # that the agent feels it at once, although the game plays on.
+    reward, ended = score.sign(), died | game_over
+    adv = gae(reward, value, next_value, died, ended, args.gamma, args.gae_lambda)
+    target = value + adv
+    if args.norm_adv:
+        adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
+    columns = obs, action, logits, Categorical(logits).log_prob(action), value, adv, target
+    return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
 
 
 def gae(
@@ -156,6 +250,62 @@ def gae(
     return torch.stack(adv)
 
 
+# ---- 3. Update -----------------------------------------------------------------------------------
+
+
+def update(
+    agent: "Agent", adam: "Adam", batch: Batch, rows: Tensor, alpha: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
+    minibatch = Batch(*(x.index_select(0, rows) for x in batch))
+    loss, numbers = compute_loss(agent, minibatch, alpha, args)
+    grad = adam.gradient(loss)  # For all the weights, as one vector.
+    adam.step(clip_norm(grad, args.max_grad_norm))
+    return {name: x.detach() for name, x in numbers.items()}
+
+
+def compute_loss(
+    agent: "Agent", batch: Batch, alpha: Tensor, args: Args
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """loss = -J + vf_coef * value loss - ent_coef * entropy. Also returns numbers to log.
+
+    alpha falls from 1 to 0 over the run. As in the paper, it shrinks the clip, or else the bonus.
+    """
+    policy, value = agent(batch.obs)
+    old = type(policy)(batch.old_logits)
+    log_prob = policy.log_prob(batch.action)  # (B,)
+    ratio = probability_ratio(log_prob, batch.old_log_prob)
+    if (
+        args.objective == "kl-barrier"
+    ):  # KL(pi || pi_old), the reverse of PPO's usual order: eq. 14.
+        distance = policy.kl(old)
+    else:
+        distance = root_distance(log_prob, batch.old_log_prob)  # Equation 15.
+    entropy = policy.entropy().mean()
+    eps = cast(float, alpha * args.clip_coef)  # Really a tensor, to change without a recompile.
+    if args.objective == "clip":
+        objective = clipped_objective(ratio, batch.adv, eps)
+        bonus = args.ent_coef * entropy
+    else:
+        objective = barrier_objective(
+            ratio, batch.adv, distance, args.barrier_mu, args.barrier_delta
+        )
+        bonus = alpha * args.ent_coef * entropy
+    if args.clip_vloss:
+        value_loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
+    else:
+        value_loss = squared_error(value, batch.target)
+    policy_loss = -objective.mean()
+    return policy_loss + args.vf_coef * value_loss - bonus, {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "kl": old.kl(policy).mean(),
+        **ratio_statistics(log_prob - batch.old_log_prob, eps),
+        **slack_statistics(args.barrier_delta - distance),
+    }
+
+
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     """r = pi(a|s) / pi_old(a|s), capped far out, where it would overflow into NaN gradients.
 
@@ -165,13 +315,9 @@ def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
     return (log_prob - old_log_prob).clamp(max=20).exp()
 
 
-def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
-    """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
-
-    The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
-    the worse costs in full.
-    """
-    return torch.minimum(ratio * adv, ratio.clamp(1 - eps, 1 + eps) * adv)
+def root_distance(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """(sqrt(p) - sqrt(q))^2, from the logarithms of two probabilities or densities."""
+    return (safe_exp(log_p / 2) - safe_exp(log_q / 2)).square()
 
 
 def barrier_objective(
@@ -189,21 +335,13 @@ def barrier_objective(
     return ratio * adv + mu * barrier
 
 
-def root_distance(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """(sqrt(p) - sqrt(q))^2, from the logarithms of two probabilities or densities."""
-    return (safe_exp(log_p / 2) - safe_exp(log_q / 2)).square()
+def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
+    """J = min(r * adv, clip(r, 1 - eps, 1 + eps) * adv), for each sample.
 
-
-def safe_exp(x: Tensor) -> Tensor:
-    """exp(x) from -10 to 10. Beyond, where it would overflow or lose its gradient, its tangent."""
-    inner = x.clamp(-10, 10)
-    return inner.exp() * (1 + (x - inner))
-
-
-def slack_statistics(slack: Tensor) -> dict[str, Tensor]:
-    """How much room the samples have before the wall, and the share of them at or past it."""
-    outside = (slack <= 0).float().mean()
-    return {"slack_min": slack.min(), "slack_mean": slack.mean(), "outside_barrier": outside}
+    The minimum is pessimistic: a big move for the better earns nothing more, while a big move for
+    the worse costs in full.
+    """
+    return torch.minimum(ratio * adv, ratio.clamp(1 - eps, 1 + eps) * adv)
 
 
 def squared_error(value: Tensor, target: Tensor) -> Tensor:
@@ -217,55 +355,7 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
     return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
 
 
-def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
-    """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
-    excess = log_ratio.clamp(max=20).expm1()  # r - 1
-    return {
-        "approx_kl": (excess - log_ratio).mean(),
-        "clipfrac": (excess.abs() > eps).float().mean(),
-    }
-
-
-def explained_variance(value: Tensor, target: Tensor) -> Tensor:
-    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for one no better than a constant."""
-    return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
-
-
-def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
-    """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
-    return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
-
-
-def gumbel(uniform: Tensor) -> Tensor:
-    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
-    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
-
-
-class Categorical(NamedTuple):
-    """The policy at some states: a choice among M actions, with pi = softmax(logits)."""
-
-    logits: Tensor  # (..., M)
-
-    def sample(self) -> Tensor:
-        """The largest logit after adding Gumbel noise is an exact draw from pi."""
-        return (self.logits + gumbel(torch.rand_like(self.logits))).argmax(-1)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        """ln pi(a)"""
-        return self.logits.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
-
-    def entropy(self) -> Tensor:
-        """H = -sum over actions of pi * ln pi"""
-        log_pi = self.logits.log_softmax(-1)
-        return -(log_pi.exp() * log_pi).sum(-1)
-
-    def kl(self, other: "Categorical") -> Tensor:
-        """KL(self || other) = sum over actions of pi * (ln pi - ln other pi)"""
-        log_pi = self.logits.log_softmax(-1)
-        return (log_pi.exp() * (log_pi - other.logits.log_softmax(-1))).sum(-1)
-
-
-# ---- The networks --------------------------------------------------------------------------------
+# ---- The agent -----------------------------------------------------------------------------------
 
 
 class Agent(nn.Module):
@@ -295,7 +385,7 @@ class Agent(nn.Module):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 nn.init.zeros_(cast(Tensor, layer.bias))
 
-    def forward(self, frames: Tensor) -> tuple[Categorical, Tensor]:
+    def forward(self, frames: Tensor) -> tuple["Categorical", Tensor]:
         """The policy and the value at uint8 frames (B, H, W, C)."""
         device = "cuda" if frames.is_cuda else "cpu"
         fast = self.precision == "auto" and device == "cpu" and CPU_HAS_BFLOAT16
@@ -306,15 +396,135 @@ class Agent(nn.Module):
 
     def see(self, obs: np.ndarray) -> Tensor:
         """From the emulator's frames (N, C, H, W) to the network's (N, H, W, C), still uint8."""
-        return torch.as_tensor(
-            np.stack(list(obs.swapaxes(0, 1)), -1), device=self.actor.weight.device
-        )
+        return torch.as_tensor(np.stack(list(obs.swapaxes(0, 1)), -1), device=_device(self))
 
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> int:
         """From one stack of frames to an action for env.step: the likeliest, unless `sample`."""
-        policy, _ = self(self.see(np.asarray(obs)[None]))
+        with _mode(self, training=False):
+            policy, _ = self(_see(self, obs))
         return int(policy.sample() if sample else policy.logits.argmax())
+
+
+class Categorical(NamedTuple):
+    """The policy at some states: a choice among M actions, with pi = softmax(logits)."""
+
+    logits: Tensor  # (..., M)
+
+    def sample(self) -> Tensor:
+        """The largest logit after adding Gumbel noise is an exact draw from pi."""
+        return (self.logits + gumbel(torch.rand_like(self.logits))).argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """ln pi(a)"""
+        return self.logits.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        """H = -sum over actions of pi * ln pi"""
+        log_pi = self.logits.log_softmax(-1)
+        return -(log_pi.exp() * log_pi).sum(-1)
+
+    def kl(self, other: "Categorical") -> Tensor:
+        """KL(self || other) = sum over actions of pi * (ln pi - ln other pi)"""
+        log_pi = self.logits.log_softmax(-1)
+        return (log_pi.exp() * (log_pi - other.logits.log_softmax(-1))).sum(-1)
+
+
+def gumbel(uniform: Tensor) -> Tensor:
+    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
+    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
+
+
+# ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
+
+
+class Progress(NamedTuple):
+    """What `learn` yields."""
+
+    steps: int  # Environment steps so far.
+    returns: list[float]  # The raw returns of the episodes that ended since the last yield.
+    losses: dict[str, float]  # The losses, and other measures of the update.
+    learning_rate: float
+    reward: Tensor  # (T, N): the raw rewards since the last yield...
+    ended: Tensor  # (T, N): ...and where episodes ended.
+
+
+def _progress(
+    agent: nn.Module,
+    scores: Any,
+    steps: int,
+    reward: Tensor,
+    ended: Tensor,
+    losses: dict[str, Tensor],
+    lr: float,
+) -> Progress:
+    if not all(weight.isfinite().all() for weight in agent.parameters()):
+        raise diverged(steps - reward.numel())
+    rows = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    events = [event for row in rows for event in scores.record(*row)]
+    returns = [float(x) for tag, x in events if tag == "charts/episodic_return"]
+    means = {name: torch.as_tensor(x).double().mean().item() for name, x in losses.items()}
+    return Progress(steps, returns, means, lr, reward, ended)
+
+
+class Scoreboard(nn.Module):
+    """Adds raw rewards up into episodes. It is a module so that checkpoints hold the scores."""
+
+    def __init__(self, num_envs: int) -> None:
+        super().__init__()
+        self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs)  # Unfinished episodes.
+        self.last_100 = nn.Buffer(torch.zeros(100, dtype=torch.float64))
+        self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
+        self.episodes = nn.Buffer(torch.tensor(0))
+
+    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
+        """Count one step of each environment. Yields tags and values for the episodes it ends."""
+        self.returns += reward
+        self.lengths += 1
+        for i in ended.nonzero()[0]:
+            self.last_100[int(self.episodes) % 100] = self.returns[i]
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
+            yield "charts/episodic_return", self.returns[i]
+            yield "charts/episodic_length", self.lengths[i]
+            self.returns[i] = self.lengths[i] = 0
+
+    def recent(self) -> float | None:
+        return float(self.last_100[: int(self.episodes)].mean()) if self.episodes else None
+
+    def summary(self) -> dict[str, Any]:
+        episodes = int(self.episodes)
+        return {
+            "reward_100": self.recent(),
+            "reward_all": float(self.total) / episodes if episodes else None,
+            "episodes": episodes,
+        }
+
+
+def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
+    """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
+    excess = log_ratio.clamp(max=20).expm1()  # r - 1
+    return {
+        "approx_kl": (excess - log_ratio).mean(),
+        "clipfrac": (excess.abs() > eps).float().mean(),
+    }
+
+
+def slack_statistics(slack: Tensor) -> dict[str, Tensor]:
+    """How much room the samples have before the wall, and the share of them at or past it."""
+    outside = (slack <= 0).float().mean()
+    return {"slack_min": slack.min(), "slack_mean": slack.mean(), "outside_barrier": outside}
+
+
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for one no better than a constant."""
+    return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
+
+
+def safe_exp(x: Tensor) -> Tensor:
+    """exp(x) from -10 to 10. Beyond, where it would overflow or lose its gradient, its tangent."""
+    inner = x.clamp(-10, 10)
+    return inner.exp() * (1 + (x - inner))
 
 
 class Adam(nn.Module):
@@ -325,17 +535,22 @@ class Adam(nn.Module):
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights = list(weights)
-        self.sizes = [weight.numel() for weight in self.weights]
-        self.m = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.weights = [weight for weight in weights if weight.requires_grad and weight.numel()]
+        self.sizes = [self._join([weight]).shape[-1] for weight in self.weights]
+        self.m = nn.Buffer(torch.zeros_like(self._join(self.weights)))
+        self.v = nn.Buffer(torch.zeros_like(self.m))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
         self.to(self.weights[0].device)  # The running means live where the weights do.
 
+    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([x.flatten() for x in tensors])
+
     def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of the loss with respect to all the weights, as one vector."""
-        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.weights)])
+        """The gradient of the loss as one vector, with zeros for weights that it does not use."""
+        # The graph is kept, so that several losses can share one forward pass.
+        grads = torch.autograd.grad(loss, self.weights, retain_graph=True, materialize_grads=True)
+        return self._join(grads)
 
     @torch.no_grad()
     def step(self, grad: Tensor) -> None:
@@ -344,12 +559,79 @@ class Adam(nn.Module):
         self.v.lerp_(grad.square(), 1 - 0.999)
         # Both means start at 0, so early on they are too small by these factors.
         m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
-        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes)
+        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, -1)
         for weight, change in zip(self.weights, changes, strict=True):
             weight -= change.view_as(weight)
 
 
-# ---- The environments ----------------------------------------------------------------------------
+def _set_learning_rate(optimiser: Adam | torch.optim.Optimizer, lr: float) -> None:
+    if isinstance(optimiser, Adam):
+        optimiser.lr.fill_(lr)
+    else:
+        for group in optimiser.param_groups:
+            group["lr"] = lr
+
+
+def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
+    """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
+    return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """The function as one compiled graph. If that fails, it says so and runs as it is."""
+    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if not shutil.which(cxx):
+        print(f"No C++ compiler ({cxx}): running uncompiled, which is slower.")
+        return function
+    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
+    options: dict[str, Any] = {
+        "triton.cudagraphs": device.type == "cuda",
+        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
+        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
+    }
+    fast: Callable[..., Any] | None = None
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal fast
+        try:
+            if fast is None:
+                torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
+                torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
+                fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+            if fast is not function:
+                return fast(*arguments, **keywords)
+        except Exception as error:  # A real bug comes up again below, with its own traceback.
+            reason = str(error).strip().partition("\n")[0][:100]
+            print(f"Cannot compile ({reason}): running uncompiled, which is slower.", flush=True)
+            fast = function
+        return function(*arguments, **keywords)
+
+    return call
+
+
+@contextmanager
+def _mode(agent: nn.Module, training: bool) -> Iterator[None]:
+    """Switch layers such as dropout on or off for a while. They are on only in the update."""
+    before = agent.training
+    agent.train(training)
+    try:
+        yield
+    finally:
+        agent.train(before)
+
+
+def _device(agent: nn.Module) -> torch.device:
+    return next(agent.parameters()).device
+
+
+def _see(agent: Agent, obs: Any) -> Tensor:
+    """One stack of frames, as the network takes it."""
+    frames = np.asarray(obs)
+    if frames.shape != agent.frame_shape:
+        raise RunError(f"the observation must be of shape {agent.frame_shape}, not {frames.shape}.")
+    if frames.dtype != np.uint8 and not np.isin(frames, np.arange(256)).all():
+        raise RunError("the observation must be whole numbers from 0 to 255. Do not scale it.")
+    return agent.see(frames.astype(np.uint8)[None])
 
 
 def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorEnv:
@@ -364,6 +646,10 @@ def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorE
             f"--env-id {args.env_id} is not an Atari game such as ALE/Pong-v5. "
             "For other environments, use ppo_b_mujoco.py or ppo_discrete.py."
         )
+    # Below these, the emulator crashes or stands still, or the picture is too small for the CNN.
+    for key, least in {"frameskip": 1, "stack_num": 1, "img_height": 36, "img_width": 36}.items():
+        if args.env_kwargs.get(key, least) not in range(least, 1000):
+            raise RunError(f"--env-kwargs {key} must be a whole number from {least} to 999.")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     try:
         return ale_py.AtariVectorEnv(
@@ -385,223 +671,6 @@ def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorE
         raise RunError(
             f"--env-kwargs: {str(error).splitlines()[0]} See ale_py.AtariVectorEnv."
         ) from error
-
-
-# ---- Training ------------------------------------------------------------------------------------
-
-
-class Rollout(NamedTuple):
-    """What happened in T steps of N games."""
-
-    obs: Tensor  # (T, N, H, W, C), uint8: a quarter of the memory of float32.
-    action: Tensor  # (T, N)
-    logits: Tensor  # (T, N, M)
-    value: Tensor  # (T, N)
-    next_value: Tensor  # (T, N)
-    score: Tensor  # (T, N): the points won, unclipped.
-    died: Tensor  # (T, N): a life was lost, or the game came to its end.
-    game_over: Tensor  # (T, N): the game came to its end, or to the limit on frames.
-
-
-@torch.no_grad()
-def collect(
-    agent: Agent, envs: gym.vector.VectorEnv, obs: np.ndarray, lives: np.ndarray, num_steps: int
-) -> tuple[Rollout, np.ndarray, np.ndarray]:
-    """Play on from `obs`. Returns the rollout, and the frames and lives to go on from."""
-    seen = agent.see(obs)
-    frames, steps = seen.new_empty(num_steps, *seen.shape), []
-    policy, value = agent(seen)
-    for t in range(num_steps):
-        frames[t], action = seen, policy.sample()
-        obs, score, terminated, truncated, info = envs.step(action.cpu().numpy())
-        game_over = terminated | truncated
-        # After a game over, info already counts the lives of the next game.
-        died = terminated | ((info["lives"] < lives) & ~game_over)
-        seen, lives = agent.see(obs), info["lives"]
-        new_policy, new_value = agent(seen)
-        next_value = new_value.clone()
-        if truncated.any():  # There, obs belongs to the next game, and the last frames are apart.
-            next_value[truncated] = agent(agent.see(info["final_obs"][truncated]))[1]
-        outcome = (torch.as_tensor(x, device=seen.device) for x in (score, died, game_over))
-        steps.append((action, policy.logits, value, next_value, *outcome))
-        policy, value = new_policy, new_value
-    return Rollout(frames, *(torch.stack(x) for x in zip(*steps, strict=True))), obs, lives
-
-
-class Batch(NamedTuple):
-    """Samples to learn from."""
-
-    obs: Tensor  # (B, H, W, C)
-    action: Tensor  # (B,)
-    old_logits: Tensor  # (B, M): the policy that collected the samples...
-    old_log_prob: Tensor  # (B,): ...and how likely it found each action.
-    old_value: Tensor  # (B,)
-    adv: Tensor  # (B,)
-    target: Tensor  # (B,): the return that the critic should have predicted.
-
-
-def estimate(rollout: Rollout, args: Args) -> Batch:
-    """Judge each action of the rollout with the critic."""
-    obs, action, logits, value, next_value, score, died, game_over = rollout
-    # Rewards of -1, 0 and 1 let one step size suit all games. A lost life counts as an ending, so
-    # that the agent feels it at once, although the game plays on.
-    reward, ended = score.sign(), died | game_over
-    adv = gae(reward, value, next_value, died, ended, args.gamma, args.gae_lambda)
-    target = value + adv
-    if args.norm_adv:
-        adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
-    columns = obs, action, logits, Categorical(logits).log_prob(action), value, adv, target
-    return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
-
-
-def compute_loss(
-    agent: Agent, batch: Batch, alpha: Tensor, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """loss = -J + vf_coef * value loss - ent_coef * entropy. Also returns numbers to log.
-
-    alpha falls from 1 to 0 over the run. As in the paper, it shrinks the clip, or else the bonus.
-    """
-    (policy, value), old = agent(batch.obs), Categorical(batch.old_logits)
-    log_prob = policy.log_prob(batch.action)  # (B,)
-    ratio = probability_ratio(log_prob, batch.old_log_prob)
-    if args.objective == "kl-barrier":  # KL(pi || pi_old), the reverse of PPO's usual order.
-        distance = policy.kl(old)
-    else:
-        distance = root_distance(log_prob, batch.old_log_prob)
-    entropy = policy.entropy().mean()
-    eps = cast(float, alpha * args.clip_coef)  # Really a tensor, to change without a recompile.
-    if args.objective == "clip":
-        objective = clipped_objective(ratio, batch.adv, eps)
-        bonus = args.ent_coef * entropy
-    else:
-        objective = barrier_objective(
-            ratio, batch.adv, distance, args.barrier_mu, args.barrier_delta
-        )
-        bonus = alpha * args.ent_coef * entropy
-    if args.clip_vloss:
-        value_loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
-    else:
-        value_loss = squared_error(value, batch.target)
-    policy_loss = -objective.mean()
-    return policy_loss + args.vf_coef * value_loss - bonus, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "kl": old.kl(policy).mean(),
-        **ratio_statistics(log_prob - batch.old_log_prob, eps),
-        **slack_statistics(args.barrier_delta - distance),
-    }
-
-
-def update(
-    agent: Agent, adam: Adam, batch: Batch, rows: Tensor, alpha: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
-    minibatch = Batch(*(x.index_select(0, rows) for x in batch))
-    loss, numbers = compute_loss(agent, minibatch, alpha, args)
-    grad = adam.gradient(loss)
-    grad = clip_norm(grad, args.max_grad_norm)
-    adam.step(grad)
-    return {name: x.detach() for name, x in numbers.items()}
-
-
-def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
-    """Train an agent. Returns it, and the results that the run's result.json holds."""
-    with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
-        with make_env(args) as env:
-            agent = Agent(env, args).to(run.device)
-        check_rollout(args, agent)
-        envs = make_games(args, args.num_envs)
-        adam = Adam(agent.parameters(), args.learning_rate)
-        alpha = torch.ones((), device=run.device)
-        fast_update = compiled(update, run.device) if args.compile else update
-        run.start(envs, Scoreboard(args.num_envs), agent=agent, adam=adam)
-
-        obs, info = envs.reset(seed=np.array(run.env_seeds))
-        lives = info["lives"]
-        for iteration in range(run.steps // args.batch_size, args.num_iterations):
-            if args.anneal_lr:
-                alpha.fill_(1 - iteration / args.num_iterations)
-                adam.lr.copy_(alpha * args.learning_rate)
-
-            # 1. Collect.
-            rollout, obs, lives = collect(agent, envs, obs, lives, args.num_steps)
-
-            # 2. Estimate the advantages.
-            batch = estimate(rollout, args)
-
-            # 3. Update, on every sample once in each epoch.
-            for _ in range(args.update_epochs):
-                order, reports = torch.randperm(args.batch_size, device=run.device), []
-                for rows in order.tensor_split(args.num_minibatches):
-                    # A copy, because a CUDA graph reuses the memory of its results.
-                    reports.append(deepcopy(fast_update(agent, adam, batch, rows, alpha, args)))
-
-            # 4. Log the last epoch, and the true scores of whole games.
-            losses = {name: torch.stack([r[name] for r in reports]).mean() for name in reports[0]}
-            losses["slack_min"] = torch.stack([r["slack_min"] for r in reports]).min()
-            losses["explained_variance"] = explained_variance(batch.old_value, batch.target)
-            run.log(
-                rollout.score, rollout.game_over, losses=losses, charts={"learning_rate": adam.lr}
-            )
-    return agent, run.result
-
-
-# ---- Plumbing: the algorithm ends here -----------------------------------------------------------
-
-
-class RunError(ValueError):
-    """A problem that the user can put right. The command line shows it without a traceback."""
-
-
-def check_settings(args: Args) -> None:
-    """Hold each setting to the rule that its type carries."""
-    for name, kind in get_type_hints(Args, include_extras=True).items():
-        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            raise RunError(f"{flag} must be one of {', '.join(get_args(kind))}, not {value}.")
-        match getattr(kind, "__metadata__", ()):
-            case (rule, holds) if not holds(value):
-                raise RunError(f"{flag} must be {rule}, not {value}.")
-
-
-def check_rollout(args: Args, agent: Agent) -> None:
-    """Refuse a rollout that cannot work."""
-    rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout)
-    if args.total_timesteps < args.batch_size:
-        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
-    if args.num_minibatches > args.batch_size:
-        raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
-
-
-def bytes_per_sample(agent: Agent, args: Args) -> float:
-    """About what a sample takes at the peak, with its copies and the networks' work on it."""
-    return math.prod(agent.frame_shape) * (2 + 16 / args.num_minibatches)
-
-
-def check_memory(size: float, what: str) -> None:
-    """Refuse to take more bytes than the machine, or the container that we run in, can give."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if size > free:
-        raise RunError(
-            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
-            "Make it smaller."
-        )
-
-
-def diverged(step: int) -> RunError:
-    return RunError(
-        f"the loss became NaN or infinite after step {step}. The checkpoint is from before that. "
-        "Try a lower --learning-rate, or smaller observations and rewards."
-    )
-
-
-def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
 
 
 class Game(gym.Env):
@@ -643,6 +712,152 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     return Game(args, **options)
 
 
+def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.ndarray, Any]:
+    """Check what `learn` was given, and reset the games."""
+    check_settings(args)
+    _check_budget(args)
+    if getattr(envs, "num_envs", args.num_envs) != args.num_envs:
+        raise RunError("learn takes games from make_games(args, args.num_envs).")
+    torch.set_num_threads(args.threads)
+    agent.eval()
+    return envs.reset(seed=_seeds(args, steps))  # type: ignore[arg-type]
+
+
+def _seeds(args: Args, steps: int) -> np.ndarray:
+    """Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs."""
+    return np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + args.num_envs)[1:]
+
+
+class RunError(ValueError):
+    """A problem that the user can put right. The command line shows it without a traceback."""
+
+
+def check_settings(args: Args) -> None:
+    """Hold each setting to its type, and to the rule that the type carries."""
+    for name, kind in get_type_hints(Args, include_extras=True).items():
+        value = getattr(args, name)
+        if get_origin(kind) is Literal:
+            rule, holds = f"one of {', '.join(get_args(kind))}", get_args(kind).__contains__
+        elif get_origin(kind) is Annotated:
+            rule, holds = kind.__metadata__
+        else:
+            rule, holds = _PLAIN_RULES.get(name) or _PLAIN_RULES.get(kind) or ("", lambda _: True)
+        with suppress(TypeError):
+            if holds(value):
+                continue
+        raise RunError(f"--{name.replace('_', '-')} must be {rule}, not {value!r}.")
+
+
+_PLAIN_RULES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
+    bool: ("True or False", lambda x: x in (0, 1, None)),
+    "env_id": ("text. Give a function an id with gym.register", lambda x: isinstance(x, str)),
+    "env_kwargs": ("a dict", lambda x: isinstance(x, dict)),
+    "run_dir": ("a path", lambda x: isinstance(x, str | os.PathLike | None)),
+}
+
+
+def _check_budget(args: Args) -> None:
+    """Refuse settings under which nothing would be learned."""
+    rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
+    if args.total_timesteps < args.batch_size:
+        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
+    if args.num_minibatches > args.batch_size:
+        raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
+
+
+def diverged(step: int) -> RunError:
+    return RunError(
+        f"the loss became NaN or infinite after step {step}. Any checkpoint is from before that. "
+        "Try a lower --learning-rate, or smaller observations and rewards."
+    )
+
+
+def check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
+
+
+# ---- Plumbing: run folders, checkpoints, evaluation and the command line -------------------------
+# Nothing above needs any of this, so its imports stand here.
+# ruff: noqa: E402
+
+import ast
+import functools
+import hashlib
+import io
+import json
+import random
+import shlex
+import signal
+import textwrap
+import threading
+import time
+import zipfile
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.metadata import version
+
+import filelock
+import psutil
+import tyro
+from PIL import Image
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+SCRIPT = "ppo_b_atari"  # Checkpoints and messages carry this name.
+FORMAT = 2  # The version of what a checkpoint holds.
+# Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
+_FORMAT_1_SETTINGS: dict[str, Any] = {}
+# Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
+_FILE = Path(__file__) if "__file__" in globals() else None
+_SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
+
+
+def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
+    """Train an agent. Returns it, and the results that the run's result.json holds."""
+    with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
+        agent = _build_agent(args).to(run.device)
+        check_rollout(args, agent)
+        envs = make_games(args, args.num_envs)
+        keep = functools.partial(run.start, envs, Scoreboard(args.num_envs), agent=agent)
+        for progress in learn(agent, envs, args, steps=run.steps, keep=keep):
+            charts = {"learning_rate": progress.learning_rate}
+            run.log(progress.reward, progress.ended, losses=progress.losses, charts=charts)
+    return agent, run.result
+
+
+def _build_agent(args: Args) -> Agent:
+    with closing(make_env(args)) as env:
+        return Agent(env, args)
+
+
+def check_rollout(args: Args, agent: Agent) -> None:
+    """Refuse a rollout that cannot work."""
+    rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
+    team = " and this --num-agents" if hasattr(args, "num_agents") else ""
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout + team)
+    _check_budget(args)
+
+
+def bytes_per_sample(agent: Agent, args: Args) -> float:
+    """About what a sample takes at the peak, with its copies and the networks' work on it."""
+    return math.prod(agent.frame_shape) * (2 + 16 / args.num_minibatches)
+
+
+def check_memory(size: float, what: str) -> None:
+    """Refuse to take more bytes than the machine, or the container that we run in, can give."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if size > free:
+        raise RunError(
+            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            "Make it smaller."
+        )
+
+
 def seed_everything(seed: int) -> None:
     """Torch's generator is for the agent. The other two are for environments that rely on them."""
     torch.manual_seed(seed)
@@ -650,64 +865,21 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
-def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """The function as one compiled graph, or as it is if the tools to compile it are missing."""
-    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
-    if not (shutil.which(cxx) and Path(sysconfig.get_path("include"), "Python.h").exists()):
-        print(f"No C++ compiler ({cxx}) or no Python headers: running uncompiled, which is slower.")
-        return function
-    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
-    torch.compiler.reset()  # Graphs of earlier runs in this process count towards a limit.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-    options: dict[str, Any] = {
-        "triton.cudagraphs": device.type == "cuda",
-        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
-        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
-    }
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
-
-
-class Scoreboard(nn.Module):
-    """Adds raw rewards up into episodes. It is a module so that checkpoints hold the scores."""
-
-    def __init__(self, num_envs: int) -> None:
-        super().__init__()
-        self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs)  # Unfinished episodes.
-        self.last_100 = nn.Buffer(torch.zeros(100, dtype=torch.float64))
-        self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
-        self.episodes = nn.Buffer(torch.tensor(0))
-
-    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
-        """Count one step of each environment. Yields tags and values for the episodes it ends."""
-        self.returns += reward
-        self.lengths += 1
-        for i in ended.nonzero()[0]:
-            self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total.add_(self.returns[i])
-            self.episodes.add_(1)
-            yield "charts/episodic_return", self.returns[i]
-            yield "charts/episodic_length", self.lengths[i]
-            self.returns[i] = self.lengths[i] = 0
-
-    def recent(self) -> float | None:
-        return float(self.last_100[: int(self.episodes)].mean()) if self.episodes else None
-
-    def summary(self) -> dict[str, Any]:
-        episodes = int(self.episodes)
-        return {
-            "reward_100": self.recent(),
-            "reward_all": float(self.total) / episodes if episodes else None,
-            "episodes": episodes,
-        }
-
-
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
-    held, handlers = [], {}
+def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
+    """Take these signals over for a while. Afterwards their own handlers get any that came."""
+    held: list[int] = []
+    handlers: dict[int, Any] = {}
+
+    def hold(number: int, _: Any) -> None:
+        if not interrupt or callable(handlers[number]):
+            held.append(number)
+        if interrupt:
+            raise KeyboardInterrupt
+
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
-        for number in signal.SIGINT, signal.SIGTERM:
-            handlers[number] = signal.signal(number, lambda number, _: held.append(number))
+        for number in numbers:
+            handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -715,6 +887,13 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         if held:
             signal.raise_signal(held[0])
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
+    with _handling([signal.SIGINT, signal.SIGTERM], interrupt=False):
+        yield
 
 
 class Run(ExitStack):
@@ -738,34 +917,59 @@ class Run(ExitStack):
         except (RuntimeError, AssertionError, ImportError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
-        # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
         seed_everything(int(self.rng.integers(2**31)))
 
-    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.enter_context(_handling([signal.SIGTERM], interrupt=True))  # A cluster's Ctrl-C.
         self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
-        self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
+        self.env_seeds = _seeds(self.args, self.steps).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
+        if self.checkpoint.get("masked"):
+            vars(modules["agent"]).update(masked=True)
+        self.sources = [*self.checkpoint.get("sources", [])]
         self.folder = self.claim_folder()
-        print(f"Saving to {self.folder}", flush=True)
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
-        # Events logged after the checkpoint that we resume from are hidden.
-        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
-        self.callback(self.close_writer)
+        self.remember()
+        with self._writing():
+            self._write_files()  # First of all, so that a folder with a log can be resumed.
+            self._open_writer()
+        self.callback(self.save)
+        print(f"Saving to {self.folder}", flush=True)
         self.bar = self.enter_context(
             tqdm(total=self.args.final_step, initial=self.steps, unit="step", disable=None)
         )
-        self.started = time.monotonic() - self.seconds
+        self.started = time.perf_counter() - self.seconds
         self.steady_since: tuple[int, float] | None = None
-        self.remember()
-        self.save()
-        self.callback(self.save)
 
-    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+    def _open_writer(self) -> None:
+        # A failed write comes up in `_writing`, so TensorBoard's thread need not print it as well.
+        hook = threading.excepthook
+        self.callback(setattr, threading, "excepthook", hook)
+        threading.excepthook = lambda x: None if "tensorboard" in str(type(x.thread)) else hook(x)
+        # Events logged after the checkpoint that we resume from are hidden.
+        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
+        self.callback(self.close_writer)
+        pairs = [*self.settings.items(), *self.args.env_kwargs.items()]
+        text = "\n".join(f"{name}: {value}" for name, value in pairs if name != "env_kwargs")
+        # Indented, Markdown leaves it as it is.
+        self.writer.add_text("settings", textwrap.indent(text, "    "), self.steps)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with uninterrupted():
+                yield
+        except OSError as error:
+            raise RunError(
+                f"cannot write to {self.folder}: {error}. Fix that and --resume."
+            ) from None
+
+    def close_envs(self, envs: VectorEnv) -> None:
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
             envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
         envs.closed = True  # Or Gymnasium tries again at exit, and prints a traceback.
@@ -778,7 +982,7 @@ class Run(ExitStack):
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
         fresh = f"runs/{name}_{SCRIPT}_{self.args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
-        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}")
+        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}").expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
@@ -786,58 +990,70 @@ class Run(ExitStack):
             raise RunError(f"{folder} is in use by a live run. Stop it, or pick another.") from None
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
-        outputs = "checkpoint.pt", "result.json", "events.out.*"
-        taken = any(any(folder.glob(output)) for output in outputs)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
-            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
-        if taken and not self.checkpoint:
-            raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
+        # Only now, under the lock, is it certain what the folder holds. A run of no steps may go.
+        if (folder / "checkpoint.pt").exists():
+            counters = _read(folder / "checkpoint.pt")["counters"]
+            if counters[0] and counters != self.checkpoint.get("counters"):
+                what = "another run, or a later state of this one" if self.checkpoint else "a run"
+                raise RunError(
+                    f"{folder} already holds {what}. --resume it, or pick another --run-dir."
+                )
+        elif (folder / "result.json").exists() or any(folder.glob("events.out.*")):
+            raise RunError(f"{folder} already holds a run's logs. Pick another --run-dir.")
         return folder
 
-    @uninterrupted()
-    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Tensor]) -> None:
+    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Any]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
-        scalars = {f"{g}/{k}": x.item() for g, group in groups.items() for k, x in group.items()}
         # A NaN in the loss has by now spread to the weights.
-        state = [x for module in self.modules.values() for x in module.state_dict().values()]
-        if not all(math.isfinite(x.sum()) for x in state):
+        state = tree_leaves([module.state_dict() for module in self.modules.values()])
+        if not all(math.isfinite(x.sum()) for x in state if isinstance(x, Tensor)):
             raise diverged(self.steps)
-        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
-            self.steps += len(reward_t)
-            for tag, value in self.scoreboard.record(reward_t, ended_t):
-                self.writer.add_scalar(tag, value, self.steps)
-
-        # The steady speed leaves out all up to the first update, which includes compiling.
-        self.seconds = time.monotonic() - self.started
-        steps, seconds = self.steady_since or (0, 0.0)
-        self.sps = (self.steps - steps) / (self.seconds - seconds)
-        if self.steady_since is None and groups["losses"]:
-            self.steady_since = self.steps, self.seconds
-        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
-            self.writer.add_scalar(tag, value, self.steps)
-
-        self.remember()
-        recent = f"return {format_score(self.result['reward_100'])}"
-        self.bar.set_postfix_str(recent, refresh=False)
-        self.bar.update(reward.numel())
-        if time.monotonic() - self.saved_at > 30:
+        with self._writing():
+            self._write_curves(reward, ended, groups)
+            self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
+            self.remember()
+            recent = f"return {format_score(self.result['reward_100'])}"
+            self.bar.set_postfix_str(recent, refresh=False)
+            self.bar.update(reward.numel())
+        if time.perf_counter() - self.saved_at > 30:
             self.save()
             if self.bar.disable:
                 print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
 
+    def _write_curves(self, reward: Tensor, ended: Tensor, groups: dict[str, Any]) -> None:
+        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
+            self.steps += len(reward_t)
+            events = list(self.scoreboard.record(reward_t, ended_t))
+            # TensorBoard shows one point a step, so episodes that end together get one each.
+            for i, (tag, value) in enumerate(events):
+                later = sum(other == tag for other, _ in events[i + 1 :])
+                self.writer.add_scalar(tag, value, self.steps - later)
+
+        # The steady speed leaves out all up to the first update, which includes compiling.
+        self.seconds = time.perf_counter() - self.started
+        steps, seconds = self.steady_since or (0, 0.0)
+        self.sps = (self.steps - steps) / (self.seconds - seconds)
+        if self.steady_since is None and groups["losses"]:
+            self.steady_since = self.steps, self.seconds
+        scalars = {f"{g}/{k}": x for g, group in groups.items() for k, x in group.items()}
+        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
+            self.writer.add_scalar(tag, value, self.steps)
+
     def remember(self) -> None:
+        state = {name: dict(module.state_dict()) for name, module in self.modules.items()}
         self.checkpoint = {
             "script": SCRIPT,
             "format": FORMAT,
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
-            "state": {
-                name: {key: x.to("cpu", copy=True) for key, x in module.state_dict().items()}
-                for name, module in self.modules.items()
-            },
+            "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
+            "masked": getattr(self.modules.get("agent"), "masked", False),
+            "sources": [*self.sources],
         }
         self.result = {
             "script": SCRIPT,
+            "file": _FILE and _FILE.name,
+            "source": "+".join(self.sources) or None,
             "run_dir": str(self.folder),
             "steps": self.steps,
             "finished": self.steps >= self.args.final_step,
@@ -848,21 +1064,17 @@ class Run(ExitStack):
             "versions": library_versions(),
         }
 
-    @uninterrupted()
     def save(self) -> None:
+        with self._writing():
+            self.writer.flush()
+            self._write_files()
+
+    def _write_files(self) -> None:
         buffer = io.BytesIO()
         torch.save(self.checkpoint, buffer)
-        try:
-            self.writer.flush()
-            write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
-            write_atomically(
-                self.folder / "result.json", json.dumps(self.result, indent=2).encode()
-            )
-        except OSError as error:
-            raise RunError(
-                f"cannot write to {self.folder}: {error}. Fix that and --resume."
-            ) from None
-        self.saved_at = time.monotonic()
+        write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
+        write_atomically(self.folder / "result.json", json.dumps(self.result, indent=2).encode())
+        self.saved_at = time.perf_counter()
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -908,17 +1120,23 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
-    """A run's settings, with any changes made, and its checkpoint."""
-    path = Path(run_dir, "checkpoint.pt")
-    if not path.is_file():
-        raise RunError(f"there is no {path}. Give the folder of a run.")
+def _read(path: Path) -> dict[str, Any]:
+    """A checkpoint of this script, in today's format."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums.
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:
+            data = io.BytesIO(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        raise RunError(f"there is no {path}. Give the folder of a run.") from None
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+    try:
+        if zipfile.ZipFile(data).testzip():  # torch.load does not look at the checksums.
+            raise zipfile.BadZipFile
+        data.seek(0)
+        checkpoint = torch.load(data, map_location="cpu", weights_only=True)
         script, saved_format = checkpoint["script"], int(checkpoint["format"])
+        if saved_format <= FORMAT and not checkpoint.keys() >= {"settings", "counters", "state"}:
+            raise KeyError
     except Exception as error:
         raise RunError(f"{path} is damaged or not one of ours. Use a copy, or retrain.") from error
     if script != SCRIPT:
@@ -927,34 +1145,74 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
         raise RunError(
             f"{path} has format {saved_format}, newer than {FORMAT}. Update {SCRIPT}.py."
         )
-    return Args(**checkpoint["settings"] | changes | {"run_dir": run_dir}), checkpoint
+    return checkpoint | {"settings": _FORMAT_1_SETTINGS | checkpoint["settings"]}
+
+
+def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
+    """A run's settings, with any changes made, and its checkpoint."""
+    checkpoint = _read(Path(run_dir, "checkpoint.pt").expanduser())
+    settings = checkpoint["settings"] | changes | {"run_dir": run_dir}
+    if unknown := settings.keys() - vars(Args()):
+        raise RunError(
+            f"{SCRIPT}.py has no setting {', '.join(sorted(unknown))}. "
+            "Check the spelling, or use the copy of the script that made the run."
+        )
+    check_settings(args := Args(**settings))
+    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
+    return replace(args, env_kwargs=env_kwargs), checkpoint
+
+
+def _announce_import(env_id: str, run_dir: str | Path) -> None:
+    """An id in a checkpoint can name a module, and importing that runs its code."""
+    module, colon, _ = env_id.partition(":")
+    if not colon or module in sys.modules:
+        return
+    folder, places = Path(run_dir).expanduser().resolve(), sys.path
+    for part in module.split("."):  # Find each package on the way, and import none.
+        spec = PathFinder.find_spec(part, places)
+        if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(folder):
+            raise RunError(
+                f"the run would import {spec.origin}, from its own folder. "
+                f"If you trust that code, add --env-id {shlex.quote(env_id)}."
+            )
+        places = list(spec.submodule_search_locations or []) if spec else []
+    print(f"Importing the module {module!r}, which the run names.", file=sys.stderr, flush=True)
+
+
+def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
+    for name, value in plain_settings(args).items():
+        if name in names and value != checkpoint["settings"].get(name, value):
+            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
 
 def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
     try:
         module.load_state_dict(state)
-    except RuntimeError as error:
+    except (RuntimeError, KeyError, ValueError) as error:
         raise RunError("the saved networks do not fit. Keep the run's spaces and sizes.") from error
 
 
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = "total_timesteps", "device", "threads", "compile", "async_envs"
-    for name, value in plain_settings(args).items():
-        if name not in free and value != checkpoint["settings"].get(name, value):
-            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Start a new one.")
+    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    _refuse_changes(args, checkpoint, vars(args).keys() - free)
+    if "env_id" not in changes:
+        _announce_import(args.env_id, run_dir)
     return train(args, checkpoint)
 
 
 def load(run_dir: str | Path, **changes: Any) -> Agent:
-    """The agent of a run, on the CPU, ready for agent.act(observation)."""
+    """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    check_settings(args)
-    with make_env(args) as env:
-        agent = Agent(env, args)
+    fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
+    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    if "env_id" not in changes:
+        _announce_import(args.env_id, run_dir)
+    agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
-    return agent
+    vars(agent).update(masked=checkpoint.get("masked", False))
+    return agent.eval()
 
 
 def evaluate(
@@ -965,47 +1223,45 @@ def evaluate(
     **changes: Any,
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    if episodes < 1:
-        raise RunError(f"--episodes must be 1 or more, not {episodes}.")
-    if video and not (Path(video).suffix.lower() == ".gif" and Path(video).parent.is_dir()):
+    if not isinstance(episodes, Integral) or episodes < 1:
+        raise RunError(f"--episodes must be a whole number from 1 up, not {episodes!r}.")
+    gif = Path(video).expanduser() if video else None
+    if gif and (gif.suffix.lower() != ".gif" or gif.is_dir() or not gif.parent.is_dir()):
         raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
     args, _ = read_checkpoint(run_dir, **changes)
-    agent = load(run_dir, **changes)
-    torch.set_num_threads(args.threads)
-    seed_everything(args.seed)
-    returns = []
-    with closing(make_evaluation_env(args, render=bool(video))) as env:
-        for episode in range(episodes):
-            obs, info = env.reset(seed=args.seed if episode == 0 else None)
-            film = Film(env, video) if video and episode == 0 else None
-            score, terminated, truncated = 0.0, False, False
-            while not (terminated or truncated):
-                obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
-                check_finite("reward", np.asarray(reward))
-                score += np.asarray(reward).item()
-                if film:
-                    film.shoot()
-            returns.append(score)
-            if film:
-                film.save()
+    with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.device_count())):
+        # The caller gets its random state and its threads back.
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        agent = load(run_dir, **changes)
+        torch.set_num_threads(args.threads)
+        seed_everything(args.seed)
+        env = stack.enter_context(make_evaluation_env(args, render=bool(gif)))
+        returns = [_play(agent, env, sample, args.seed, gif)]
+        returns += [_play(agent, env, sample, None, None) for _ in range(episodes - 1)]
     return returns
 
 
+def _play(agent: Agent, env: gym.Env, sample: bool, seed: int | None, gif: Path | None) -> float:
+    """The raw return of one episode."""
+    obs, info = env.reset(seed=seed)
+    film = Film(env, gif) if gif else None
+    score, terminated, truncated = 0.0, False, False
+    while not (terminated or truncated):
+        obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
+        check_finite("reward", np.asarray(reward))
+        score += float(reward)
+        if film:
+            film.shoot()
+    _see(agent, obs)  # Nothing acts on the last observation, but a fault in it is still a fault.
+    if film:
+        film.save()
+    return score
+
+
 def make_evaluation_env(args: Args, render: bool) -> gym.Env:
-    env = make_env(args)
-    if render:
-        env.close()
-        if "rgb_array" not in env.metadata.get("render_modes", []):
-            raise RunError(f"--video needs the render mode rgb_array. Add it to {args.env_id}.")
-        # Gymnasium's own MuJoCo camera stands still, and a good runner leaves the picture.
-        stock = type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco")
-        chosen = {"camera_id", "camera_name"} & args.env_kwargs.keys()
-        camera = {"camera_name": "track"} if stock and not chosen else {}
-        env = make_env(args, render_mode="rgb_array", **camera)
-    if env.spec and env.spec.max_episode_steps is None:
-        # With no time limit, an agent that goes round in circles would never be done.
-        env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
-    return env
+    return make_env(args, render_mode="rgb_array" if render else None)
 
 
 class Film:
@@ -1032,7 +1288,11 @@ class Film:
 
     def save(self) -> None:
         first, *rest = self.frames
-        first.save(self.path, save_all=True, append_images=rest, duration=self.milliseconds, loop=0)
+        options = {"save_all": True, "append_images": rest, "duration": self.milliseconds}
+        try:
+            first.save(self.path, "GIF", loop=0, **options)
+        except OSError as error:
+            raise RunError(f"cannot write the video: {error}. Pick another --video.") from None
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
@@ -1044,7 +1304,13 @@ def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
         if not key.isidentifier() or not (equals or text):
             raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
         try:
-            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+            tree = ast.parse(text, mode="eval").body
+            if text.count("#") > ast.unparse(tree).count("#"):  # Python saw a comment.
+                raise ValueError
+            value = literal(tree)
+            # Python reads some letters as others, and finds kinds of value that were not meant.
+            as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
+            kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
             if text.startswith(("[", "(", "{")):
                 raise RunError(
@@ -1079,7 +1345,10 @@ class Command:
 
 
 def run_command() -> None:
-    command = tyro.cli(Command)
+    examples = [line.strip() for line in (__doc__ or "").splitlines() if "    python " in line]
+    everyday = "Everyday flags: --env-id --total-timesteps --seed --run-dir --resume --evaluate"
+    parse = functools.partial(tyro.cli, Command, description="\n\n".join([*examples, everyday]))
+    command = parse()
     if command.resume and command.evaluate:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
@@ -1087,11 +1356,12 @@ def run_command() -> None:
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
-        # Read the flags again, now with the run's settings as their defaults.
-        command = tyro.cli(Command, default=Command(read_checkpoint(folder)[0]))
-    env_kwargs = command.args.env_kwargs | parse_env_kwargs(command.env_kwargs)
-    args = replace(command.args, env_kwargs=env_kwargs)
-    changes = {name: value for name, value in asdict(args).items() if name != "run_dir"}
+        # Read the flags again, now with the run's settings as their defaults. An id that stays
+        # empty was not typed.
+        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
+        command = parse(default=Command(saved))
+    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+    changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:
         returns = evaluate(

@@ -1,8 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=3.16", "gymnasium[classic-control]>=1.4,<2", "numpy>=2", "pillow>=11",
-#     "psutil>=6", "tensorboard>=2.20", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0,<2",
+#     "cloudpickle>=3", "filelock>=3.16", "gymnasium[classic-control]>=1.4,<2",
+#     "numpy>=2", "pillow>=11", "psutil>=6", "tensorboard>=2.21", "torch>=2.11",
+#     "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
 """Proximal policy optimisation (PPO) for discrete actions.
@@ -20,56 +21,39 @@ Schulman et al., "Proximal Policy Optimization Algorithms", https://arxiv.org/ab
     python ppo_discrete.py --evaluate runs/cartpole --video cartpole.gif
     python ppo_discrete.py --env-id Acrobot-v1
 
-Read it down to the line marked "Plumbing": what follows is checks, logs, files and flags.
+To learn the algorithm, start at `learn` and read down to "Parts". To use it in a project of your
+own, copy all above "Plumbing", and loop over `learn`.
 
-Shapes: T rollout steps, N environments, B samples, D observation features. An action has A parts
-(just one for a Discrete space), and each part is a choice among up to M.
+Shapes: T rollout steps, N environments, B samples, D observation features, A action dimensions
+(just one for a Discrete space), in each of which there are up to M choices.
 """
 
-import ast
-import functools
-import io
-import json
 import math
 import os
-import random
-import shlex
 import shutil
-import signal
 import sys
-import sysconfig
-import time
-import traceback
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from importlib.metadata import version
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-import filelock
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
-import tyro
-from PIL import Image
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-
-SCRIPT = "ppo_discrete"  # Checkpoints carry this name and the version of their format.
-FORMAT = 1
 
 # Kinds of setting, each with the rule that check_settings holds it to.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
-Fraction = Annotated[float, "from 0 to 1", lambda x: 0 <= x <= 1]
-Positive = Annotated[float, "finite and above 0", lambda x: 0 < x < math.inf]
-Weight = Annotated[float, "finite and 0 or more", lambda x: 0 <= x < math.inf]
+Fraction = Annotated[float, "a number from 0 to 1", lambda x: 0 <= x <= 1]
+Positive = Annotated[float, "a finite number above 0", lambda x: 0 < x < math.inf]
+Weight = Annotated[float, "a finite number from 0 up", lambda x: 0 <= x < math.inf]
 
 
 @dataclass(frozen=True)
@@ -77,7 +61,7 @@ class Args:
     """The settings of a run."""
 
     env_id: str = "CartPole-v1"  # A Gymnasium id, or my_module:MyEnv-v0 for one of your own.
-    env_kwargs: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)  # For gym.make.
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # For gym.make.
     seed: Whole = 1  # The same seed and settings give the same run.
     total_timesteps: Steps = 200_000  # Environment steps, rounded down to whole rollouts.
 
@@ -106,12 +90,16 @@ class Args:
 
     hidden_size: Count = 64  # Width of the two hidden layers, in the actor and in the critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
+    # Where to look for a mask of legal actions: in info, obs and env.action_masks(), or info only.
+    action_masks: Literal["any", "info"] = field(default="any", kw_only=True)
 
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... For networks this small, auto is the CPU.
     threads: Count = 1  # Torch's CPU threads. More only pay for wide networks.
     compile: bool = False  # Compile the update: a wait at the first launch, then much faster.
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
+    # Processes that share the environments, this one among them. Up to one a core, more are faster.
+    workers: Count = field(default=1, kw_only=True)
 
     @property
     def batch_size(self) -> int:
@@ -126,7 +114,120 @@ class Args:
         return self.num_iterations * self.batch_size
 
 
-# ---- The maths -----------------------------------------------------------------------------------
+def learn(
+    agent: "Agent", envs: VectorEnv, args: Args, *, steps: int = 0, keep: Callable | None = None
+) -> Iterator["Progress"]:
+    """Train the agent in place, and yield the progress after each rollout.
+
+    Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
+    """
+    adam = Adam(agent.parameters(), args.learning_rate)
+    scale_rewards = RewardScaler(args.num_envs, args.gamma).to(_device(agent))
+    if keep:
+        keep(adam=adam, reward_scaler=scale_rewards)
+    fast_update = compiled(update, _device(agent)) if args.compile else update
+    scores = Scoreboard(args.num_envs)
+    obs, info = _begin(agent, envs, args, steps)
+
+    for iteration in range(steps // args.batch_size, args.num_iterations):
+        lr = args.learning_rate * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
+        _set_learning_rate(adam, lr)
+
+        # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
+        raw, obs, info = collect(agent, envs, obs, info, args.num_steps)
+        rollout = raw._replace(
+            obs=agent.normaliser(raw.obs),
+            next_obs=agent.normaliser(raw.next_obs),
+            reward=scale_rewards(raw.reward, raw.ended) if args.norm_reward else raw.reward,
+        )
+        with torch.no_grad():
+            old = _snapshot(agent.policy(rollout.obs, rollout.illegal))
+            old_value = agent.value(rollout.obs)
+
+        for epoch in range(args.update_epochs):
+            # 2. Estimate the advantages.
+            if epoch == 0 or args.recompute_adv:
+                batch = estimate(agent, rollout, old, old_value, args)
+
+            # 3. Update, on every sample once.
+            order = torch.randperm(args.batch_size, device=_device(agent))
+            with _mode(agent, training=True):
+                for rows in order.tensor_split(args.num_minibatches):
+                    fast_update(agent, adam, batch, rows, args)
+
+        # 4. Adapt and report. The normaliser moves only now, so that `old` is what really played.
+        agent.normaliser.observe(raw.obs.flatten(0, 1))
+        losses = diagnose(agent, batch, args)
+        if args.objective == "kl-penalty":
+            agent.kl_coef.copy_(adapt_kl_coef(agent.kl_coef, losses["kl"], args.kl_target))
+            losses["kl_coef"] = agent.kl_coef
+        steps += args.batch_size
+        yield _progress(agent, scores, steps, raw.reward, raw.ended, losses, lr)
+
+
+# ---- 1. Collect ----------------------------------------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What happened in T steps of N environments."""
+
+    obs: Tensor  # (T, N, D)
+    illegal: Tensor  # (T, N, A, M): the choices that the environment ruled out.
+    action: Tensor  # (T, N, A)
+    reward: Tensor  # (T, N)
+    next_obs: Tensor  # (T, N, D)
+    terminated: Tensor  # (T, N): the task itself ended, so nothing more can be earned.
+    ended: Tensor  # (T, N): terminated, or cut off by a time limit.
+
+
+@torch.no_grad()
+def collect(
+    agent: "Agent", envs: VectorEnv, obs: np.ndarray, info: dict[str, Any], num_steps: int
+) -> tuple[Rollout, np.ndarray, dict[str, Any]]:
+    """Play on from `obs`. Returns the rollout, and the obs and info that the next starts from."""
+    device, steps = _device(agent), []
+    # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
+    for _ in range(num_steps):
+        illegal = _illegal_now(agent, info, len(obs))  # (N, A, M), all False if there is no mask.
+        seen = agent.normaliser(torch.as_tensor(obs, device=device))
+        policy = agent.policy(seen, torch.as_tensor(illegal, device=device))
+        action = policy.sample().cpu().numpy()  # (N, A)
+        env_action = agent.to_env(action)
+        restarted_obs, info, reward, next_obs, terminated, ended = step_envs(envs, env_action)
+        steps.append((obs, illegal, action, reward, next_obs, terminated, ended))
+        obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
+    return Rollout(*_stack(steps, device)), obs, info
+
+
+# ---- 2. Estimate the advantages ------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    """Samples to learn from."""
+
+    obs: Tensor  # (B, D), normalised
+    action: Tensor  # (B, A)
+    illegal: Tensor  # (B, A, M)
+    old_logits: Tensor  # (B, A, M): the policy that collected the samples...
+    old_log_prob: Tensor  # (B,): ...and how likely it found each action.
+    old_value: Tensor  # (B,)
+    adv: Tensor  # (B,)
+    target: Tensor  # (B,): the return that the critic should have predicted.
+
+
+@torch.no_grad()
+def estimate(
+    agent: "Agent", rollout: Rollout, old: "Categorical", old_value: Tensor, args: Args
+) -> Batch:
+    """Judge each action of the rollout with the critic. `old` is the policy as it played."""
+    obs, illegal, action, reward, next_obs, terminated, ended = rollout
+    value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
+    adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
+    target = value + adv
+    if args.norm_adv:
+        adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
+    columns = obs, action, illegal, old.logits, old.log_prob(action).sum(-1), old_value, adv, target
+    return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
 
 
 def gae(
@@ -152,6 +253,37 @@ def gae(
     for t in reversed(range(len(adv) - 1)):
         adv[t] = adv[t] + carry[t] * adv[t + 1]
     return torch.stack(adv)
+
+
+# ---- 3. Update -----------------------------------------------------------------------------------
+
+
+def update(agent: "Agent", adam: "Adam", batch: Batch, rows: Tensor, args: Args) -> None:
+    """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
+    minibatch = Batch(*(x.index_select(0, rows) for x in batch))
+    loss, _ = compute_loss(agent, minibatch, args)
+    grad = adam.gradient(loss)  # For all the weights, as one vector.
+    adam.step(clip_norm(grad, args.max_grad_norm))
+
+
+def compute_loss(agent: "Agent", batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """loss = -J + vf_coef * value loss - ent_coef * entropy. Also returns its parts, to log."""
+    policy, value = agent.policy(batch.obs, batch.illegal), agent.value(batch.obs)
+    # Action dimensions are independent, so their log-probabilities add, as do KL and entropy.
+    log_prob = policy.log_prob(batch.action).sum(-1)  # (B, A) -> (B,)
+    ratio = probability_ratio(log_prob, batch.old_log_prob)
+    if args.objective == "clip":
+        objective = clipped_objective(ratio, batch.adv, args.clip_coef)
+    else:
+        kl = type(policy)(batch.old_logits).kl(policy).sum(-1)
+        objective = kl_penalty_objective(ratio, batch.adv, kl, agent.kl_coef)
+    if args.clip_vloss:
+        value_loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
+    else:
+        value_loss = squared_error(value, batch.target)
+    policy_loss, entropy = -objective.mean(), policy.entropy().sum(-1).mean()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
 
 def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
@@ -195,28 +327,47 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
     return 0.5 * torch.maximum((target - value).square(), (target - clipped).square()).mean()
 
 
-def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
-    """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
-    excess = log_ratio.clamp(max=20).expm1()  # r - 1
-    return {
-        "approx_kl": (excess - log_ratio).mean(),
-        "clipfrac": (excess.abs() > eps).float().mean(),
-    }
+# ---- The agent -----------------------------------------------------------------------------------
 
 
-def explained_variance(value: Tensor, target: Tensor) -> Tensor:
-    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for one no better than a constant."""
-    return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
+class Agent(nn.Module):
+    """An actor that chooses actions and a critic that predicts returns, with no shared weights."""
 
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        self.to_env = DiscreteActions(env.action_space)
+        self.features = features_of(env.observation_space)
+        self.normaliser = Normaliser(self.features.size, args.norm_obs)
+        # (A, M): padding, where a dimension has fewer than M choices.
+        self.absent = nn.Buffer(torch.as_tensor(self.to_env.absent))
+        # A tiny last layer starts with all actions about equally likely.
+        self.actor = mlp(self.features.size, self.absent.numel(), args, last_gain=0.01)
+        self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
+        self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
+        self.action_masks, self.masked = (
+            args.action_masks,
+            False,
+        )  # masked: it has learned with one.
 
-def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
-    """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
-    return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
+    def policy(self, obs: Tensor, illegal: Tensor) -> "Categorical":
+        """The action distribution at normalised observations (..., D), over the legal choices."""
+        logits = self.actor(obs).view(illegal.shape)  # (..., A, M)
+        # This gives a probability of exactly 0, as -inf would, but without 0 * inf in the entropy.
+        return Categorical(logits.masked_fill(illegal | self.absent, -1e9))
 
+    def value(self, obs: Tensor) -> Tensor:
+        """The expected return from normalised observations (..., D)."""
+        return self.critic(obs).squeeze(-1)
 
-def gumbel(uniform: Tensor) -> Tensor:
-    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
-    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
+    @torch.no_grad()
+    def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
+        """From one raw observation to an action for env.step: the likeliest, unless `sample`.
+
+        Pass the environment's info too if it holds an action_mask.
+        """
+        with _mode(self, training=False):
+            policy = self.policy(self.normaliser(_see(self, obs)), _illegal(self, obs, info))
+        return self.to_env((policy.sample() if sample else policy.logits.argmax(-1)).cpu().numpy())
 
 
 class Categorical(NamedTuple):
@@ -243,7 +394,9 @@ class Categorical(NamedTuple):
         return (log_pi.exp() * (log_pi - other.logits.log_softmax(-1))).sum(-1)
 
 
-# ---- The networks --------------------------------------------------------------------------------
+def gumbel(uniform: Tensor) -> Tensor:
+    """Gumbel noise, -ln(-ln u), from u that is uniform between 0 and 1."""
+    return -torch.log(-torch.log(uniform.clamp(min=1e-10)))
 
 
 def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
@@ -255,6 +408,99 @@ def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequentia
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(first, activation(), second, activation(), last)
+
+
+# ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
+
+
+class Progress(NamedTuple):
+    """What `learn` yields."""
+
+    steps: int  # Environment steps so far.
+    returns: list[float]  # The raw returns of the episodes that ended since the last yield.
+    losses: dict[str, float]  # The losses, and other measures of the update.
+    learning_rate: float
+    reward: Tensor  # (T, N): the raw rewards since the last yield...
+    ended: Tensor  # (T, N): ...and where episodes ended.
+
+
+def _progress(
+    agent: nn.Module,
+    scores: Any,
+    steps: int,
+    reward: Tensor,
+    ended: Tensor,
+    losses: dict[str, Tensor],
+    lr: float,
+) -> Progress:
+    if not all(weight.isfinite().all() for weight in agent.parameters()):
+        raise diverged(steps - reward.numel())
+    rows = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    events = [event for row in rows for event in scores.record(*row)]
+    returns = [float(x) for tag, x in events if tag == "charts/episodic_return"]
+    means = {name: torch.as_tensor(x).double().mean().item() for name, x in losses.items()}
+    return Progress(steps, returns, means, lr, reward, ended)
+
+
+class Scoreboard(nn.Module):
+    """Adds raw rewards up into episodes. It is a module so that checkpoints hold the scores."""
+
+    def __init__(self, num_envs: int) -> None:
+        super().__init__()
+        self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs)  # Unfinished episodes.
+        self.last_100 = nn.Buffer(torch.zeros(100, dtype=torch.float64))
+        self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
+        self.episodes = nn.Buffer(torch.tensor(0))
+
+    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
+        """Count one step of each environment. Yields tags and values for the episodes it ends."""
+        self.returns += reward
+        self.lengths += 1
+        for i in ended.nonzero()[0]:
+            self.last_100[int(self.episodes) % 100] = self.returns[i]
+            self.total.add_(self.returns[i])
+            self.episodes.add_(1)
+            yield "charts/episodic_return", self.returns[i]
+            yield "charts/episodic_length", self.lengths[i]
+            self.returns[i] = self.lengths[i] = 0
+
+    def recent(self) -> float | None:
+        return float(self.last_100[: int(self.episodes)].mean()) if self.episodes else None
+
+    def summary(self) -> dict[str, Any]:
+        episodes = int(self.episodes)
+        return {
+            "reward_100": self.recent(),
+            "reward_all": float(self.total) / episodes if episodes else None,
+            "episodes": episodes,
+        }
+
+
+@torch.no_grad()
+def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """Where the update has left the agent, measured on the whole batch."""
+    policy = agent.policy(batch.obs, batch.illegal)
+    log_prob = policy.log_prob(batch.action).sum(-1)
+    return {
+        **compute_loss(agent, batch, args)[1],
+        **ratio_statistics(log_prob - batch.old_log_prob, args.clip_coef),
+        "kl": type(policy)(batch.old_logits).kl(policy).sum(-1).mean(),
+        "explained_variance": explained_variance(batch.old_value, batch.target),
+    }
+
+
+def ratio_statistics(log_ratio: Tensor, eps: float) -> dict[str, Tensor]:
+    """KL(pi_old || pi) estimated as mean(r - 1 - ln r), and the share of r outside 1 +- eps."""
+    excess = log_ratio.clamp(max=20).expm1()  # r - 1
+    return {
+        "approx_kl": (excess - log_ratio).mean(),
+        "clipfrac": (excess.abs() > eps).float().mean(),
+    }
+
+
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    """1 - Var(R - V) / Var(R): 1 for a perfect critic, 0 for one no better than a constant."""
+    return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
 
 
 class Normaliser(nn.Module):
@@ -303,76 +549,6 @@ class RewardScaler(nn.Module):
         return (reward / spread).clamp(-10, 10)
 
 
-class Agent(nn.Module):
-    """An actor that chooses actions and a critic that predicts returns, with no shared weights."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__()
-        self.to_env = DiscreteActions(env.action_space)
-        self.features = features_of(env.observation_space)
-        self.normaliser = Normaliser(self.features.size, args.norm_obs)
-        # (A, M): padding, where a part has fewer than M choices.
-        self.absent = nn.Buffer(torch.as_tensor(self.to_env.absent))
-        # A tiny last layer starts with all actions about equally likely.
-        self.actor = mlp(self.features.size, self.absent.numel(), args, last_gain=0.01)
-        self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
-        self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
-
-    def policy(self, obs: Tensor, illegal: Tensor) -> Categorical:
-        """The action distribution at normalised observations (..., D), over the legal choices.
-
-        For speed, `collect` draws from it in NumPy. If you change one, change both.
-        """
-        logits = self.actor(obs).view(illegal.shape)  # (..., A, M)
-        # This gives a probability of exactly 0, as -inf would, but without 0 * inf in the entropy.
-        return Categorical(logits.masked_fill(illegal | self.absent, -1e9))
-
-    def value(self, obs: Tensor) -> Tensor:
-        """The expected return from normalised observations (..., D)."""
-        return self.critic(obs).squeeze(-1)
-
-    @torch.no_grad()
-    def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
-        """From one raw observation to an action for env.step: the likeliest, unless `sample`.
-
-        Pass the environment's info too if it holds an action_mask.
-        """
-        check_finite("observation", obs := self.features(obs))
-        features = torch.as_tensor(obs, device=self.absent.device)
-        illegal: Tensor = self.absent
-        if info and "action_mask" in info:
-            illegal = illegal.new_tensor(read_mask(info["action_mask"], self.to_env))
-        policy = self.policy(self.normaliser(features), illegal)
-        return self.to_env((policy.sample() if sample else policy.logits.argmax(-1)).cpu().numpy())
-
-
-def in_numpy(layer: nn.Module, device: torch.device) -> Callable[[np.ndarray], np.ndarray]:
-    """A faster layer(x), for NumPy arrays. Build it again whenever the layer has changed.
-
-    On the few observations of one step, calling torch costs far more than the arithmetic.
-    """
-    state = {name: x.cpu().numpy() for name, x in layer.state_dict().items()}
-    if type(layer) is nn.Sequential:
-        parts = [in_numpy(part, device) for part in layer]
-
-        def one_after_another(x: np.ndarray) -> np.ndarray:
-            for part in parts:
-                x = part(x)
-            return x
-
-        return one_after_another
-    if type(layer) is Normaliser and layer.enabled:  # The formula of Normaliser.forward.
-        std = np.sqrt(state["var"] + 1e-8)
-        return lambda x: ((x - state["mean"]) / std).clip(-10, 10)
-    if type(layer) is nn.Linear and "bias" in state:
-        # W x + b, as one matrix-vector product for each x, which keeps NumPy to one core.
-        return lambda x: (state["weight"] @ x[..., None])[..., 0] + state["bias"]
-    if type(layer) is nn.Tanh:
-        return np.tanh
-    # Anything else, such as a layer that you add, stays in torch.
-    return lambda x: layer(torch.as_tensor(x, device=device)).cpu().numpy()
-
-
 class Adam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
@@ -381,17 +557,22 @@ class Adam(nn.Module):
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights = list(weights)
-        self.sizes = [weight.numel() for weight in self.weights]
-        self.m = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.v = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.weights = [weight for weight in weights if weight.requires_grad and weight.numel()]
+        self.sizes = [self._join([weight]).shape[-1] for weight in self.weights]
+        self.m = nn.Buffer(torch.zeros_like(self._join(self.weights)))
+        self.v = nn.Buffer(torch.zeros_like(self.m))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
         self.to(self.weights[0].device)  # The running means live where the weights do.
 
+    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([x.flatten() for x in tensors])
+
     def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of the loss with respect to all the weights, as one vector."""
-        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.weights)])
+        """The gradient of the loss as one vector, with zeros for weights that it does not use."""
+        # The graph is kept, so that several losses can share one forward pass.
+        grads = torch.autograd.grad(loss, self.weights, retain_graph=True, materialize_grads=True)
+        return self._join(grads)
 
     @torch.no_grad()
     def step(self, grad: Tensor) -> None:
@@ -400,12 +581,79 @@ class Adam(nn.Module):
         self.v.lerp_(grad.square(), 1 - 0.999)
         # Both means start at 0, so early on they are too small by these factors.
         m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
-        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes)
+        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, -1)
         for weight, change in zip(self.weights, changes, strict=True):
             weight -= change.view_as(weight)
 
 
-# ---- The environments ----------------------------------------------------------------------------
+def _set_learning_rate(optimiser: Adam | torch.optim.Optimizer, lr: float) -> None:
+    if isinstance(optimiser, Adam):
+        optimiser.lr.fill_(lr)
+    else:
+        for group in optimiser.param_groups:
+            group["lr"] = lr
+
+
+def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
+    """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
+    return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """The function as one compiled graph. If that fails, it says so and runs as it is."""
+    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if not shutil.which(cxx):
+        print(f"No C++ compiler ({cxx}): running uncompiled, which is slower.")
+        return function
+    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
+    options: dict[str, Any] = {
+        "triton.cudagraphs": device.type == "cuda",
+        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
+        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
+    }
+    fast: Callable[..., Any] | None = None
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal fast
+        try:
+            if fast is None:
+                torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
+                torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
+                fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+            if fast is not function:
+                return fast(*arguments, **keywords)
+        except Exception as error:  # A real bug comes up again below, with its own traceback.
+            reason = str(error).strip().partition("\n")[0][:100]
+            print(f"Cannot compile ({reason}): running uncompiled, which is slower.", flush=True)
+            fast = function
+        return function(*arguments, **keywords)
+
+    return call
+
+
+@contextmanager
+def _mode(agent: nn.Module, training: bool) -> Iterator[None]:
+    """Switch layers such as dropout on or off for a while. They are on only in the update."""
+    before = agent.training
+    agent.train(training)
+    try:
+        yield
+    finally:
+        agent.train(before)
+
+
+def _device(agent: nn.Module) -> torch.device:
+    return next(agent.parameters()).device
+
+
+def _snapshot(policy: Any) -> Any:
+    """A copy of a distribution, which the update's changes to the weights do not reach."""
+    return type(policy)(*(x.clone() for x in policy))
+
+
+def _stack(steps: list[Any], device: torch.device) -> list[Tensor]:
+    """From T tuples of arrays to a tensor (T, ...) for each place in the tuple."""
+    return [torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True)]
 
 
 class Features:
@@ -423,21 +671,73 @@ class Features:
 
     def __call__(self, obs: Any) -> np.ndarray:
         # Always a copy: an environment may write its next observation into the same array.
-        return np.array(gym.spaces.flatten(self.space, obs), dtype=np.float32)
+        return np.array(_flatten(self.space, obs), dtype=np.float32).ravel()
+
+
+def _flatten(space: gym.Space, obs: Any) -> Any:
+    """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
+    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+        return _numbers(obs, space.shape, "observation")
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        values = _numbers(obs, space.shape or (), "observation").ravel()
+        counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+        parts = zip(values, space.start.flat, counts.flat, strict=True)
+        one_hot = np.concatenate([start + np.arange(n) == value for value, start, n in parts])
+        if np.count_nonzero(one_hot) == len(values):
+            return one_hot
+    elif isinstance(space, gym.spaces.Dict):
+        if isinstance(obs, Mapping) and {*space} <= {*obs} <= {*space, "action_mask"}:
+            return np.concatenate([_flatten(space[key], obs[key]) for key in space], None)
+    elif isinstance(space, gym.spaces.Tuple):
+        if np.iterable(obs) and len([*obs]) == len(space):
+            return np.concatenate(list(map(_flatten, space, obs)), None)
+    elif isinstance(space, gym.spaces.OneOf) and obs[0] in range(len(space)):
+        _flatten(space[obs[0]], obs[1])
+        return gym.spaces.flatten(space, obs)
+    elif space.contains(obs):
+        return gym.spaces.flatten(space, obs)
+    raise _misfit("observation", f"in {space}", obs)
+
+
+def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """The value as an array of this shape, give or take dimensions of size 1."""
+    try:
+        x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
+        x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
+    except (TypeError, ValueError):
+        x = np.asarray(None)
+    if x.dtype.kind not in "biuf":
+        raise _misfit(name, "real numbers" if shape else "one number", repr(value))
+    if x.shape != shape and x.squeeze().shape != tuple(n for n in shape if n != 1):
+        raise _misfit(name, f"of shape {shape}" if shape else "one number", f"shape {x.shape}")
+    return x
+
+
+def _misfit(name: str, rule: str, value: Any) -> "RunError":
+    rule, value = (" ".join(str(x).split())[:200] for x in (rule, value))
+    return RunError(f"the {name} must be {rule}, but the environment gave {value}. Mend it there.")
+
+
+def _see(agent: Agent, obs: Any) -> Tensor:
+    """The features (D,) of one raw observation."""
+    check_finite("observation", features := agent.features(obs))
+    return torch.as_tensor(features, device=_device(agent))
 
 
 class GridFeatures(Features):
     """MiniGrid's view, with each cell's object, colour and state one-hot, and no mission text."""
 
     def __init__(self, space: gym.spaces.Dict) -> None:
-        self.one_hots = [np.eye(kinds, dtype=np.float32) for kinds in (11, 6, 3)]
+        self.codes = [np.arange(kinds) for kinds in (11, 6, 3)]
         self.size = gym.spaces.flatdim(space["image"]) // 3 * (11 + 6 + 3)
+        self.shape = space["image"].shape or ()
 
     def __call__(self, obs: Any) -> np.ndarray:
-        cells = obs["image"].reshape(-1, 3)
-        return np.concatenate(
-            [table[cells[:, i]] for i, table in enumerate(self.one_hots)], axis=None
-        )
+        cells = _numbers(obs.get("image"), self.shape, "image").reshape(-1, 3)
+        one_hots = [cells[:, i, None] == codes for i, codes in enumerate(self.codes)]
+        if sum(map(np.count_nonzero, one_hots)) < cells.size:
+            raise _misfit("image", "MiniGrid's cell codes", np.unique(cells))
+        return np.concatenate(one_hots, axis=None, dtype=np.float32)
 
 
 def features_of(space: gym.Space) -> Features:
@@ -461,7 +761,7 @@ class DiscreteActions:
             counts, self.start = np.full(math.prod(space.shape), 2), np.zeros(space.shape, int)
         else:
             raise unsupported_actions(space)
-        # All parts get M logits, so those with fewer choices have some that stand for nothing.
+        # All dimensions get M logits, so those with fewer choices have some that stand for nothing.
         self.absent = np.arange(int(counts.max())) >= counts[:, None]  # (A, M)
 
     def __call__(self, choice: np.ndarray) -> np.ndarray:
@@ -469,68 +769,204 @@ class DiscreteActions:
         return action.astype(self.space.dtype)
 
 
-def read_mask(mask: Any, actions: DiscreteActions) -> np.ndarray:
-    """The illegal choices (A, M), from a mask in the form that action_space.sample(mask) takes."""
-    while isinstance(mask, tuple | list) and np.iterable(mask[0]):  # One mask for each part.
-        mask = [inner for part in mask for inner in part]
-    mask = np.ravel(mask)
-    if isinstance(actions.space, gym.spaces.MultiBinary):  # 0 and 1 force a bit, 2 leaves it free.
-        mask = np.stack([mask != 1, mask != 0], -1).ravel()
-    legal = ~actions.absent
-    if mask.size != legal.sum():
-        raise RunError(f'info["action_mask"] does not fit {actions.space}. Give one flag a choice.')
-    legal[~actions.absent] = mask
-    # Some action has to be sent, so a part with no legal choice may take any.
-    return ~legal & legal.any(-1, keepdims=True)
+def vectorise(
+    make: Callable[[], gym.Env], agent: Agent, args: Args, *, spread: Callable | None = None
+) -> VectorEnv:
+    """N environments from make(), for `learn`. To use more processes, give spread=Workers."""
+    # A worker gets these, and no network.
+    parts: Any = SimpleNamespace(
+        features=agent.features, to_env=agent.to_env, action_masks=agent.action_masks
+    )
+
+    def wrapped() -> gym.Env:
+        return MaskedEnv(make(), parts)
+
+    if args.workers > 1 or args.async_envs:
+        if spread:
+            return spread(wrapped, args)
+        print("All environments stay in this process, as vectorise was given no spread=Workers.")
+    return _side_by_side(wrapped, args.num_envs)
+
+
+def _side_by_side(make: Callable[[], gym.Env], count: int) -> VectorEnv:
+    """Environments that step together, and restart by themselves."""
+    # The default mode spends a step on each restart, a fake transition that would be learned from.
+    envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
+    if len({id(env.unwrapped) for env in envs.envs}) < count:
+        raise RunError("the environments are one instance. Make a new one each time, or use one.")
+    return envs
 
 
 class MaskedEnv(gym.Wrapper):
     """Gives features for observations. Of `info`, which is slow to gather, only the mask stays."""
 
     def __init__(self, env: gym.Env, agent: Agent) -> None:
-        super().__init__(env)
-        self.features, self.actions = agent.features, agent.to_env
+        super().__init__(_checked(env))
+        self.features, self.actions, self.where = agent.features, agent.to_env, agent.action_masks
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.features.size,))
 
-    def mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        if "action_mask" not in info:
+    def mask(self, info: dict[str, Any], obs: Any = None) -> dict[str, Any]:
+        mask = _find_mask(obs, info)
+        if mask is None:
             return {}
-        return {"illegal": read_mask(info["action_mask"], self.actions)}
+        if self.where == "info" and "action_mask" not in info:
+            return {"unused_mask": True}
+        return {"illegal": read_mask(mask, self.actions)}
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        return self.features(obs), self.mask(info)
+        return self.features(obs), self.mask(info, obs)
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        reward = np.asarray(reward).item()
-        return self.features(obs), reward, bool(terminated), bool(truncated), self.mask(info)
+        return self.features(obs), reward, terminated, truncated, self.mask(info, obs)
 
 
-def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> gym.vector.VectorEnv:
-    """N wrapped environments that step together, and restart by themselves."""
-    trainer = os.getpid()
+def read_mask(mask: Any, actions: DiscreteActions) -> np.ndarray:
+    """The illegal choices (A, M), from a mask in the form that action_space.sample(mask) takes."""
+    while isinstance(mask, tuple | list) and np.iterable(mask[0]):  # One mask a dimension.
+        mask = [inner for part in mask for inner in part]
+    mask = np.ravel(mask)
+    if mask.dtype.kind not in "biuf" or not (mask >= 0).all():
+        raise _misfit("action_mask", "1 for a legal choice and 0 for the others", mask)
+    if isinstance(actions.space, gym.spaces.MultiBinary) and mask.size == len(actions.absent):
+        mask = np.stack(
+            [mask != 1, mask != 0], -1
+        ).ravel()  # 0 and 1 force a bit, 2 leaves it free.
+    legal = ~actions.absent
+    if mask.size != legal.sum():
+        raise RunError(f"the action_mask does not fit {actions.space}. Give one flag a choice.")
+    legal[~actions.absent] = mask
+    # Some action has to be sent, so a dimension with no legal choice may take any.
+    return ~legal & legal.any(-1, keepdims=True)
 
-    def make(seed: int) -> gym.Env:
-        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            seed_everything(seed)
-        return wrap(make_env(args))
 
-    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
-    vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
-    # The default mode spends a step on each restart, a fake transition that would be learned from.
-    return vector_env(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+def _illegal_now(agent: Agent, info: dict[str, Any], num_envs: int) -> np.ndarray:
+    """The illegal choices (N, A, M), which MaskedEnv puts in the environments' info."""
+    if "illegal" not in info:
+        return np.zeros((num_envs, *agent.to_env.absent.shape), dtype=bool)
+    agent.masked = True
+    return info["illegal"]
 
 
-def reset_envs(envs: gym.vector.VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
+def _illegal(agent: Agent, obs: Any, info: dict[str, Any] | None) -> Tensor:
+    """The illegal choices (A, M) at one raw observation."""
+    mask = _find_mask(obs, info or {})
+    if agent.action_masks == "info" and "action_mask" not in (info or {}):
+        _note_unused_mask(agent, obs, info)
+    elif mask is not None:
+        return agent.absent.new_tensor(read_mask(mask, agent.to_env))
+    if agent.masked:
+        remedy = 'Call act(obs, info), or act(obs, {"action_mask": mask}).'
+        warnings.warn(f"This agent learned with a mask, and got none. {remedy}", stacklevel=4)
+    return agent.absent
+
+
+def _checked(env: gym.Env) -> gym.Env:
+    """Slip _Checked in beneath the wrappers of gym.make, which would trip over a fault first."""
+    if isinstance(env, gym.wrappers.TimeLimit | gym.wrappers.OrderEnforcing):
+        env.env = _checked(env.env)
+        return env
+    return _Checked(env.env if isinstance(env, gym.wrappers.PassiveEnvChecker) else env)
+
+
+class _Checked(gym.Wrapper):
+    """Checks the form of what reset and step give, and adds any env.action_masks() to `info`."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.masks = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        try:
+            obs, info = self.unpack(self.env.reset(**kwargs), 2)
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise RunError(_OLD_GYM) from None
+        return obs, self.with_mask(info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.unpack(self.env.step(action), 5)
+        if not isinstance(reward, float):
+            reward = float(_numbers(reward, (), "reward").item())
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = bool(_numbers(terminated, (), "flag `terminated`"))
+            truncated = bool(_numbers(truncated, (), "flag `truncated`"))
+        return obs, reward, terminated, truncated, info if terminated else self.with_mask(info)
+
+    def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
+        whole = isinstance(result, tuple | list) and len(result) == size
+        if not (whole and isinstance(result[-1], dict | None)):
+            raise RunError(_OLD_GYM)
+        return *result[:-1], result[-1] or {}
+
+    def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info | {"action_masks": self.masks()} if callable(self.masks) else info
+
+
+_OLD_GYM = (
+    "the environment has the old Gym interface, or none. Make reset(seed, options) return\n"
+    "(obs, info), and step return (obs, reward, terminated, truncated, info), with info a dict."
+)
+
+
+def _find_mask(obs: Any, info: dict[str, Any]) -> Any:
+    """The action mask, from wherever the environment put it, or None."""
+    mask = info.get("action_mask")
+    if mask is None and isinstance(obs, dict):
+        mask = obs.get("action_mask")
+    return info.get("action_masks") if mask is None else mask
+
+
+def _note_unused_mask(owner: Any, obs: Any, info: dict[str, Any] | None) -> None:
+    if _find_mask(obs, info or {}) is not None:
+        _say_once(owner, _UNUSED_MASK)
+
+
+_UNUSED_MASK = "The action mask is not applied. A new run of ppo_discrete.py would apply it."
+
+
+def _say_once(owner: Any, text: str) -> None:
+    if text not in (said := vars(owner).setdefault("_said", set())):
+        said.add(text)
+        print(text, flush=True)
+
+
+def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.ndarray, Any]:
+    """Check what `learn` was given, and reset the environments."""
+    check_settings(args)
+    _check_budget(args)
+    restarts = getattr(envs, "autoreset_mode", None)
+    if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
+        raise RunError("learn takes environments from vectorise, made with the same num_envs.")
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
+    if _holds_image(getattr(agent.features, "space", None)) and not convolves:
+        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
+    torch.set_num_threads(args.threads)
+    agent.eval()
+    return reset_envs(envs, _seeds(args, steps).tolist())
+
+
+def _seeds(args: Args, steps: int) -> np.ndarray:
+    """Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs."""
+    return np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + args.num_envs)[1:]
+
+
+def _holds_image(space: gym.Space | None) -> bool:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
+        return any(map(_holds_image, parts))
+    return isinstance(space, gym.spaces.Box) and len(space.shape) >= 3 - (space.dtype == np.uint8)
+
+
+def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
     obs, info = envs.reset(seed=seeds)
-    check_finite("observation", obs)
+    _check_observations(envs, obs, info)
     return obs, info
 
 
-def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
+def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
     obs, reward, terminated, truncated, info = envs.step(action)
     ended = terminated | truncated
@@ -540,169 +976,17 @@ def step_envs(envs: gym.vector.VectorEnv, action: np.ndarray) -> tuple[Any, ...]
         next_obs[ended] = np.stack(info["final_obs"][ended])
         check_finite("observation", next_obs)
     reward = reward.astype(np.float32)
-    check_finite("observation", obs)
+    _check_observations(envs, obs, info)
     check_finite("reward", reward)
     return obs, info, reward, next_obs, terminated, ended
 
 
-# ---- Training ------------------------------------------------------------------------------------
-
-
-class Rollout(NamedTuple):
-    """What happened in T steps of N environments."""
-
-    obs: Tensor  # (T, N, D)
-    illegal: Tensor  # (T, N, A, M): the choices that the environment ruled out.
-    action: Tensor  # (T, N, A)
-    reward: Tensor  # (T, N)
-    next_obs: Tensor  # (T, N, D)
-    terminated: Tensor  # (T, N): the task itself ended, so nothing more can be earned.
-    ended: Tensor  # (T, N): terminated, or cut off by a time limit.
-
-
-@torch.no_grad()
-def collect(
-    agent: Agent, envs: gym.vector.VectorEnv, obs: np.ndarray, info: dict[str, Any], num_steps: int
-) -> tuple[Rollout, np.ndarray, dict[str, Any]]:
-    """Play on from `obs`. Returns the rollout, and the obs and info that the next starts from."""
-    device, steps = agent.absent.device, []
-    # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
-    actor = in_numpy(nn.Sequential(agent.normaliser, agent.actor), device)
-    no_mask = np.zeros((envs.num_envs, *agent.absent.shape), dtype=bool)
-    noise = gumbel(torch.rand(num_steps, *no_mask.shape)).numpy()  # (T, N, A, M)
-    for t in range(num_steps):
-        illegal = info.get("illegal", no_mask)  # MaskedEnv puts it there.
-        logits = actor(obs).reshape(no_mask.shape)  # (N, A, M)
-        logits = np.where(illegal | agent.to_env.absent, -np.inf, logits)
-        action = (logits + noise[t]).argmax(-1)  # (N, A), as in Categorical.sample.
-        env_action = agent.to_env(action)
-        restarted_obs, info, reward, next_obs, terminated, ended = step_envs(envs, env_action)
-        steps.append((obs, illegal, action, reward, next_obs, terminated, ended))
-        obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
-    columns = (torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True))
-    return Rollout(*columns), obs, info
-
-
-class Batch(NamedTuple):
-    """Samples to learn from."""
-
-    obs: Tensor  # (B, D), normalised
-    action: Tensor  # (B, A)
-    illegal: Tensor  # (B, A, M)
-    old_logits: Tensor  # (B, A, M): the policy that collected the samples...
-    old_log_prob: Tensor  # (B,): ...and how likely it found each action.
-    old_value: Tensor  # (B,)
-    adv: Tensor  # (B,)
-    target: Tensor  # (B,): the return that the critic should have predicted.
-
-
-@torch.no_grad()
-def estimate(
-    agent: Agent, rollout: Rollout, old: Categorical, old_value: Tensor, args: Args
-) -> Batch:
-    """Judge each action of the rollout with the critic. `old` is the agent as it played."""
-    obs, illegal, action, reward, next_obs, terminated, ended = rollout
-    value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
-    adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
-    if args.norm_adv:
-        adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
-    columns = obs, action, illegal, old.logits, old.log_prob(action).sum(-1), old_value, adv, target
-    return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
-
-
-def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """loss = -J + vf_coef * value loss - ent_coef * entropy. Also returns its parts, to log."""
-    policy, value = agent.policy(batch.obs, batch.illegal), agent.value(batch.obs)
-    # An action's parts are independent, so their log-probabilities add, as do KL and entropy.
-    log_prob = policy.log_prob(batch.action).sum(-1)  # (B, A) -> (B,)
-    ratio = probability_ratio(log_prob, batch.old_log_prob)
-    if args.objective == "clip":
-        objective = clipped_objective(ratio, batch.adv, args.clip_coef)
-    else:
-        kl = Categorical(batch.old_logits).kl(policy).sum(-1)
-        objective = kl_penalty_objective(ratio, batch.adv, kl, agent.kl_coef)
-    if args.clip_vloss:
-        value_loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
-    else:
-        value_loss = squared_error(value, batch.target)
-    policy_loss, entropy = -objective.mean(), policy.entropy().sum(-1).mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-
-
-def update(agent: Agent, adam: Adam, batch: Batch, rows: Tensor, args: Args) -> None:
-    """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
-    minibatch = Batch(*(x.index_select(0, rows) for x in batch))
-    loss, _ = compute_loss(agent, minibatch, args)
-    grad = adam.gradient(loss)
-    grad = clip_norm(grad, args.max_grad_norm)
-    adam.step(grad)
-
-
-@torch.no_grad()
-def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
-    """Where the update has left the agent, measured on the whole batch."""
-    policy = agent.policy(batch.obs, batch.illegal)
-    log_prob = policy.log_prob(batch.action).sum(-1)
-    return {
-        **compute_loss(agent, batch, args)[1],
-        **ratio_statistics(log_prob - batch.old_log_prob, args.clip_coef),
-        "kl": Categorical(batch.old_logits).kl(policy).sum(-1).mean(),
-        "explained_variance": explained_variance(batch.old_value, batch.target),
-    }
-
-
-def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
-    """Train an agent. Returns it, and the results that the run's result.json holds."""
-    with Run(args, checkpoint, auto_device="cpu") as run:
-        with make_env(args) as env:
-            agent = Agent(env, args).to(run.device)
-        check_rollout(args, agent)
-        envs = make_envs(args, lambda env: MaskedEnv(env, agent))
-        adam = Adam(agent.parameters(), args.learning_rate)
-        scale_rewards = RewardScaler(args.num_envs, args.gamma).to(run.device)
-        fast_update = compiled(update, run.device) if args.compile else update
-        scores = Scoreboard(args.num_envs)
-        run.start(envs, scores, agent=agent, adam=adam, reward_scaler=scale_rewards)
-
-        obs, info = reset_envs(envs, run.env_seeds)
-        for iteration in range(run.steps // args.batch_size, args.num_iterations):
-            if args.anneal_lr:
-                adam.lr.fill_(args.learning_rate * (1 - iteration / args.num_iterations))
-
-            # 1. Collect. The log gets the raw rollout, and the networks a normalised one.
-            raw, obs, info = collect(agent, envs, obs, info, args.num_steps)
-            rollout = raw._replace(
-                obs=agent.normaliser(raw.obs),
-                next_obs=agent.normaliser(raw.next_obs),
-                reward=scale_rewards(raw.reward, raw.ended) if args.norm_reward else raw.reward,
-            )
-            with torch.no_grad():
-                old = agent.policy(rollout.obs, rollout.illegal)
-                old_value = agent.value(rollout.obs)
-
-            for epoch in range(args.update_epochs):
-                # 2. Estimate the advantages.
-                if epoch == 0 or args.recompute_adv:
-                    batch = estimate(agent, rollout, old, old_value, args)
-
-                # 3. Update, on every sample once.
-                order = torch.randperm(args.batch_size, device=run.device)
-                for rows in order.tensor_split(args.num_minibatches):
-                    fast_update(agent, adam, batch, rows, args)
-
-            # 4. Adapt and log. The normaliser moves only now, so that `old` is what really played.
-            agent.normaliser.observe(raw.obs.flatten(0, 1))
-            losses = diagnose(agent, batch, args)
-            if args.objective == "kl-penalty":
-                agent.kl_coef.copy_(adapt_kl_coef(agent.kl_coef, losses["kl"], args.kl_target))
-                losses["kl_coef"] = agent.kl_coef
-            run.log(raw.reward, raw.ended, losses=losses, charts={"learning_rate": adam.lr})
-    return agent, run.result
-
-
-# ---- Plumbing: the algorithm ends here -----------------------------------------------------------
+def _check_observations(envs: VectorEnv, obs: np.ndarray, info: dict[str, Any]) -> None:
+    if not np.abs(obs).max() < 2**24:
+        check_finite("observation", obs)
+        _say_once(envs, "Observations pass 16 million, where float32 drops units. Shift or scale.")
+    if "unused_mask" in info:
+        _say_once(envs, _UNUSED_MASK)
 
 
 class RunError(ValueError):
@@ -710,24 +994,127 @@ class RunError(ValueError):
 
 
 def check_settings(args: Args) -> None:
-    """Hold each setting to the rule that its type carries."""
+    """Hold each setting to its type, and to the rule that the type carries."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
-        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            raise RunError(f"{flag} must be one of {', '.join(get_args(kind))}, not {value}.")
-        match getattr(kind, "__metadata__", ()):
-            case (rule, holds) if not holds(value):
-                raise RunError(f"{flag} must be {rule}, not {value}.")
+        value = getattr(args, name)
+        if get_origin(kind) is Literal:
+            rule, holds = f"one of {', '.join(get_args(kind))}", get_args(kind).__contains__
+        elif get_origin(kind) is Annotated:
+            rule, holds = kind.__metadata__
+        else:
+            rule, holds = _PLAIN_RULES.get(name) or _PLAIN_RULES.get(kind) or ("", lambda _: True)
+        with suppress(TypeError):
+            if holds(value):
+                continue
+        raise RunError(f"--{name.replace('_', '-')} must be {rule}, not {value!r}.")
+
+
+_PLAIN_RULES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
+    bool: ("True or False", lambda x: x in (0, 1, None)),
+    "env_id": ("text. Give a function an id with gym.register", lambda x: isinstance(x, str)),
+    "env_kwargs": ("a dict", lambda x: isinstance(x, dict)),
+    "run_dir": ("a path", lambda x: isinstance(x, str | os.PathLike | None)),
+}
+
+
+def _check_budget(args: Args) -> None:
+    """Refuse settings under which nothing would be learned."""
+    rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
+    if args.total_timesteps < args.batch_size:
+        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
+    if args.num_minibatches > args.batch_size:
+        raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
+
+
+def diverged(step: int) -> RunError:
+    return RunError(
+        f"the loss became NaN or infinite after step {step}. Any checkpoint is from before that. "
+        "Try a lower --learning-rate, or smaller observations and rewards."
+    )
+
+
+def check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
+
+
+SCRIPT = "ppo_discrete"  # Checkpoints and messages carry this name.
+
+
+def unsupported_actions(space: gym.Space) -> RunError:
+    remedy = "Wrap the environment so that it takes a Box or a MultiDiscrete."
+    if isinstance(space, gym.spaces.Box):
+        remedy = "Use ppo_continuous.py."
+    elif isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+        remedy = "Use ppo_discrete.py."
+    return RunError(f"{SCRIPT}.py does not take actions in {space}. {remedy}")
+
+
+# ---- Plumbing: run folders, checkpoints, evaluation, workers and the command line ----------------
+# Nothing above needs any of this, so its imports stand here.
+# ruff: noqa: E402
+
+import ast
+import functools
+import hashlib
+import io
+import json
+import multiprocessing
+import random
+import shlex
+import signal
+import textwrap
+import threading
+import time
+import traceback
+import zipfile
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.metadata import version
+
+import cloudpickle
+import filelock
+import psutil
+import tyro
+from PIL import Image
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+FORMAT = 2  # The version of what a checkpoint holds.
+# Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
+_FORMAT_1_SETTINGS: dict[str, Any] = {"workers": 1, "action_masks": "info"}
+# Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
+_FILE = Path(__file__) if "__file__" in globals() else None
+_SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
+
+
+def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
+    """Train an agent. Returns it, and the results that the run's result.json holds."""
+    with Run(args, checkpoint, auto_device="cpu") as run:
+        agent = _build_agent(args).to(run.device)
+        check_rollout(args, agent)
+        envs = vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
+        keep = functools.partial(run.start, envs, Scoreboard(args.num_envs), agent=agent)
+        for progress in learn(agent, envs, args, steps=run.steps, keep=keep):
+            charts = {"learning_rate": progress.learning_rate}
+            run.log(progress.reward, progress.ended, losses=progress.losses, charts=charts)
+    return agent, run.result
+
+
+def _build_agent(args: Args) -> Agent:
+    check_memory(100 * args.hidden_size**2, f"--hidden-size {args.hidden_size}")
+    with closing(make_env(args)) as env:
+        return Agent(env, args)
 
 
 def check_rollout(args: Args, agent: Agent) -> None:
     """Refuse a rollout that cannot work."""
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout)
-    if args.total_timesteps < args.batch_size:
-        raise RunError(f"--total-timesteps {args.total_timesteps:.0f} must cover {rollout}.")
-    if args.num_minibatches > args.batch_size:
-        raise RunError(f"--num-minibatches {args.num_minibatches} is too many for {rollout}.")
+    team = " and this --num-agents" if hasattr(args, "num_agents") else ""
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout + team)
+    _check_budget(args)
 
 
 def bytes_per_sample(agent: Agent, args: Args) -> float:
@@ -747,27 +1134,6 @@ def check_memory(size: float, what: str) -> None:
         )
 
 
-def diverged(step: int) -> RunError:
-    return RunError(
-        f"the loss became NaN or infinite after step {step}. The checkpoint is from before that. "
-        "Try a lower --learning-rate, or smaller observations and rewards."
-    )
-
-
-def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
-
-
-def unsupported_actions(space: gym.Space) -> RunError:
-    remedy = "Wrap the environment so that it takes a Box or a MultiDiscrete."
-    if isinstance(space, gym.spaces.Box):
-        remedy = "Use ppo_continuous.py."
-    elif isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        remedy = "Use ppo_discrete.py."
-    return RunError(f"{SCRIPT}.py does not take actions in {space}. {remedy}")
-
-
 def make_env(args: Args, **options: Any) -> gym.Env:
     """gym.make, with a plain message for a wrong id or option."""
     # These families exist only once their package is imported, which a prefix asks gym.make to do.
@@ -782,6 +1148,11 @@ def make_env(args: Args, **options: Any) -> gym.Env:
                 lambda text: None if "settotalmass" in text else print(text)
             )
         return gym.make(prefix + args.env_id, **args.env_kwargs | options)
+    except ModuleNotFoundError as error:
+        raise RunError(
+            f"cannot make {args.env_id}: {error.__cause__ or error}\n"
+            "pip install the package that holds that module, or check --env-id."
+        ) from error
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
         culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
@@ -800,64 +1171,115 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
-def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """The function as one compiled graph, or as it is if the tools to compile it are missing."""
-    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
-    if not (shutil.which(cxx) and Path(sysconfig.get_path("include"), "Python.h").exists()):
-        print(f"No C++ compiler ({cxx}) or no Python headers: running uncompiled, which is slower.")
-        return function
-    print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
-    torch.compiler.reset()  # Graphs of earlier runs in this process count towards a limit.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-    options: dict[str, Any] = {
-        "triton.cudagraphs": device.type == "cuda",
-        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
-        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
-    }
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+class Workers(VectorEnv):
+    """Environments shared out among processes. With --workers, this process steps a share too."""
+
+    autoreset_mode = gym.vector.AutoresetMode.SAME_STEP
+
+    def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
+        self.num_envs, self.workers = args.num_envs, []
+        count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
+        self.shares = np.array_split(range(args.num_envs), count)
+        for share in self.shares if args.async_envs else self.shares[:-1]:
+            pipe, far_end = multiprocessing.Pipe()
+            job = (
+                gym.vector.utils.CloudpickleWrapper(make),
+                len(share),
+                random.getrandbits(31),
+                far_end,
+            )
+            process = multiprocessing.Process(target=_work, args=job, daemon=True)
+            process.start()
+            self.workers.append((process, pipe))
+        self.own = [] if args.async_envs else [_side_by_side(make, len(self.shares[-1]))]
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return self.call("reset", [{"seed": [seed[i] for i in share]} for share in self.shares])
+
+    def step(self, actions: Any) -> Any:
+        return self.call("step", [{"actions": actions[share]} for share in self.shares])
+
+    def call(self, method: str, keywords: list[dict[str, Any]]) -> Any:
+        """Call a method of every share at once, and join what they give."""
+        for (_, pipe), words in zip(self.workers, keywords, strict=False):
+            with suppress(OSError):  # If the worker is gone, `_receive` will say why.
+                pipe.send((method, words))
+        own = [getattr(envs, method)(**keywords[-1]) for envs in self.own]
+        *columns, infos = zip(*[_receive(*worker) for worker in self.workers], *own, strict=True)
+        joined: dict[str, np.ndarray] = {}
+        for share, info in zip(self.shares, infos, strict=True):
+            for key, x in info.items():
+                if key != "final_info":
+                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
+                    joined.setdefault(key, blank)[share] = x
+        return *map(np.concatenate, columns), joined
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for _, pipe in self.workers:
+            with suppress(OSError):
+                pipe.send(None)
+        deadline = time.perf_counter() + 3
+        for process, _ in self.workers:
+            process.join(max(0, deadline - time.perf_counter()))
+            process.kill()
+            process.join()
+        for envs in self.own:
+            envs.close()
 
 
-class Scoreboard(nn.Module):
-    """Adds raw rewards up into episodes. It is a module so that checkpoints hold the scores."""
+def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None:
+    """The life of a worker. It leaves Ctrl-C to the trainer, and ends if the trainer is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    trainer: Any = multiprocessing.parent_process()
+    threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
+    seed_everything(seed)
+    try:
+        with closing(_side_by_side(make, count)) as envs:
+            for method, keywords in iter(pipe.recv, None):
+                pipe.send(getattr(envs, method)(**keywords))
+    except BaseException as error:
+        failure: Any = RuntimeError(repr(error))
+        with suppress(Exception):  # Not every exception survives the way to another process.
+            if isinstance(error, Exception):
+                failure = cloudpickle.loads(cloudpickle.dumps(error))
+        failure.add_note(f"In a worker process:\n{traceback.format_exc()}")
+        with suppress(OSError):
+            pipe.send_bytes(cloudpickle.dumps(failure))
 
-    def __init__(self, num_envs: int) -> None:
-        super().__init__()
-        self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs)  # Unfinished episodes.
-        self.last_100 = nn.Buffer(torch.zeros(100, dtype=torch.float64))
-        self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
-        self.episodes = nn.Buffer(torch.tensor(0))
 
-    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
-        """Count one step of each environment. Yields tags and values for the episodes it ends."""
-        self.returns += reward
-        self.lengths += 1
-        for i in ended.nonzero()[0]:
-            self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total.add_(self.returns[i])
-            self.episodes.add_(1)
-            yield "charts/episodic_return", self.returns[i]
-            yield "charts/episodic_length", self.lengths[i]
-            self.returns[i] = self.lengths[i] = 0
-
-    def recent(self) -> float | None:
-        return float(self.last_100[: int(self.episodes)].mean()) if self.episodes else None
-
-    def summary(self) -> dict[str, Any]:
-        episodes = int(self.episodes)
-        return {
-            "reward_100": self.recent(),
-            "reward_all": float(self.total) / episodes if episodes else None,
-            "episodes": episodes,
-        }
+def _receive(process: Any, pipe: Any) -> Any:
+    answer = None
+    with suppress(EOFError, OSError):
+        while process.is_alive() and not pipe.poll(1):
+            pass
+        answer = pipe.recv() if pipe.poll() else None
+    if isinstance(answer, Exception):
+        raise answer
+    if answer is None:
+        process.join(1)
+        raise RunError(
+            f"a worker process was killed or crashed, with exit code {process.exitcode}. "
+            "Check the memory and the simulator, and --resume."
+        )
+    return answer
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
-    held, handlers = [], {}
+def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
+    """Take these signals over for a while. Afterwards their own handlers get any that came."""
+    held: list[int] = []
+    handlers: dict[int, Any] = {}
+
+    def hold(number: int, _: Any) -> None:
+        if not interrupt or callable(handlers[number]):
+            held.append(number)
+        if interrupt:
+            raise KeyboardInterrupt
+
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
-        for number in signal.SIGINT, signal.SIGTERM:
-            handlers[number] = signal.signal(number, lambda number, _: held.append(number))
+        for number in numbers:
+            handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -865,6 +1287,13 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         if held:
             signal.raise_signal(held[0])
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
+    with _handling([signal.SIGINT, signal.SIGTERM], interrupt=False):
+        yield
 
 
 class Run(ExitStack):
@@ -888,34 +1317,59 @@ class Run(ExitStack):
         except (RuntimeError, AssertionError, ImportError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
-        # Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs.
         self.rng = np.random.default_rng([args.seed, self.steps])
         seed_everything(int(self.rng.integers(2**31)))
 
-    def start(self, envs: gym.vector.VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
+    def start(self, envs: VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
         """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
+        self.enter_context(_handling([signal.SIGTERM], interrupt=True))  # A cluster's Ctrl-C.
         self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
-        self.env_seeds = self.rng.integers(2**30, size=self.args.num_envs).tolist()
+        self.env_seeds = _seeds(self.args, self.steps).tolist()
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
+        if self.checkpoint.get("masked"):
+            vars(modules["agent"]).update(masked=True)
+        self.sources = [*self.checkpoint.get("sources", [])]
         self.folder = self.claim_folder()
-        print(f"Saving to {self.folder}", flush=True)
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
-        # Events logged after the checkpoint that we resume from are hidden.
-        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
-        self.callback(self.close_writer)
+        self.remember()
+        with self._writing():
+            self._write_files()  # First of all, so that a folder with a log can be resumed.
+            self._open_writer()
+        self.callback(self.save)
+        print(f"Saving to {self.folder}", flush=True)
         self.bar = self.enter_context(
             tqdm(total=self.args.final_step, initial=self.steps, unit="step", disable=None)
         )
-        self.started = time.monotonic() - self.seconds
+        self.started = time.perf_counter() - self.seconds
         self.steady_since: tuple[int, float] | None = None
-        self.remember()
-        self.save()
-        self.callback(self.save)
 
-    def close_envs(self, envs: gym.vector.VectorEnv) -> None:
+    def _open_writer(self) -> None:
+        # A failed write comes up in `_writing`, so TensorBoard's thread need not print it as well.
+        hook = threading.excepthook
+        self.callback(setattr, threading, "excepthook", hook)
+        threading.excepthook = lambda x: None if "tensorboard" in str(type(x.thread)) else hook(x)
+        # Events logged after the checkpoint that we resume from are hidden.
+        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
+        self.callback(self.close_writer)
+        pairs = [*self.settings.items(), *self.args.env_kwargs.items()]
+        text = "\n".join(f"{name}: {value}" for name, value in pairs if name != "env_kwargs")
+        # Indented, Markdown leaves it as it is.
+        self.writer.add_text("settings", textwrap.indent(text, "    "), self.steps)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with uninterrupted():
+                yield
+        except OSError as error:
+            raise RunError(
+                f"cannot write to {self.folder}: {error}. Fix that and --resume."
+            ) from None
+
+    def close_envs(self, envs: VectorEnv) -> None:
         with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
             envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
         envs.closed = True  # Or Gymnasium tries again at exit, and prints a traceback.
@@ -928,7 +1382,7 @@ class Run(ExitStack):
     def claim_folder(self) -> Path:
         name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
         fresh = f"runs/{name}_{SCRIPT}_{self.args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
-        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}")
+        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}").expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
@@ -936,58 +1390,70 @@ class Run(ExitStack):
             raise RunError(f"{folder} is in use by a live run. Stop it, or pick another.") from None
         except OSError as error:
             raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
-        outputs = "checkpoint.pt", "result.json", "events.out.*"
-        taken = any(any(folder.glob(output)) for output in outputs)
-        with suppress(OSError, ValueError, LookupError, TypeError):  # A run of no steps may go.
-            taken = json.loads((folder / "result.json").read_text())["steps"] > 0
-        if taken and not self.checkpoint:
-            raise RunError(f"{folder} already holds a run. --resume it, or pick another --run-dir.")
+        # Only now, under the lock, is it certain what the folder holds. A run of no steps may go.
+        if (folder / "checkpoint.pt").exists():
+            counters = _read(folder / "checkpoint.pt")["counters"]
+            if counters[0] and counters != self.checkpoint.get("counters"):
+                what = "another run, or a later state of this one" if self.checkpoint else "a run"
+                raise RunError(
+                    f"{folder} already holds {what}. --resume it, or pick another --run-dir."
+                )
+        elif (folder / "result.json").exists() or any(folder.glob("events.out.*")):
+            raise RunError(f"{folder} already holds a run's logs. Pick another --run-dir.")
         return folder
 
-    @uninterrupted()
-    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Tensor]) -> None:
+    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Any]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
-        scalars = {f"{g}/{k}": x.item() for g, group in groups.items() for k, x in group.items()}
         # A NaN in the loss has by now spread to the weights.
-        state = [x for module in self.modules.values() for x in module.state_dict().values()]
-        if not all(math.isfinite(x.sum()) for x in state):
+        state = tree_leaves([module.state_dict() for module in self.modules.values()])
+        if not all(math.isfinite(x.sum()) for x in state if isinstance(x, Tensor)):
             raise diverged(self.steps)
-        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
-            self.steps += len(reward_t)
-            for tag, value in self.scoreboard.record(reward_t, ended_t):
-                self.writer.add_scalar(tag, value, self.steps)
-
-        # The steady speed leaves out all up to the first update, which includes compiling.
-        self.seconds = time.monotonic() - self.started
-        steps, seconds = self.steady_since or (0, 0.0)
-        self.sps = (self.steps - steps) / (self.seconds - seconds)
-        if self.steady_since is None and groups["losses"]:
-            self.steady_since = self.steps, self.seconds
-        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
-            self.writer.add_scalar(tag, value, self.steps)
-
-        self.remember()
-        recent = f"return {format_score(self.result['reward_100'])}"
-        self.bar.set_postfix_str(recent, refresh=False)
-        self.bar.update(reward.numel())
-        if time.monotonic() - self.saved_at > 30:
+        with self._writing():
+            self._write_curves(reward, ended, groups)
+            self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
+            self.remember()
+            recent = f"return {format_score(self.result['reward_100'])}"
+            self.bar.set_postfix_str(recent, refresh=False)
+            self.bar.update(reward.numel())
+        if time.perf_counter() - self.saved_at > 30:
             self.save()
             if self.bar.disable:
                 print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
 
+    def _write_curves(self, reward: Tensor, ended: Tensor, groups: dict[str, Any]) -> None:
+        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
+            self.steps += len(reward_t)
+            events = list(self.scoreboard.record(reward_t, ended_t))
+            # TensorBoard shows one point a step, so episodes that end together get one each.
+            for i, (tag, value) in enumerate(events):
+                later = sum(other == tag for other, _ in events[i + 1 :])
+                self.writer.add_scalar(tag, value, self.steps - later)
+
+        # The steady speed leaves out all up to the first update, which includes compiling.
+        self.seconds = time.perf_counter() - self.started
+        steps, seconds = self.steady_since or (0, 0.0)
+        self.sps = (self.steps - steps) / (self.seconds - seconds)
+        if self.steady_since is None and groups["losses"]:
+            self.steady_since = self.steps, self.seconds
+        scalars = {f"{g}/{k}": x for g, group in groups.items() for k, x in group.items()}
+        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
+            self.writer.add_scalar(tag, value, self.steps)
+
     def remember(self) -> None:
+        state = {name: dict(module.state_dict()) for name, module in self.modules.items()}
         self.checkpoint = {
             "script": SCRIPT,
             "format": FORMAT,
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
-            "state": {
-                name: {key: x.to("cpu", copy=True) for key, x in module.state_dict().items()}
-                for name, module in self.modules.items()
-            },
+            "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
+            "masked": getattr(self.modules.get("agent"), "masked", False),
+            "sources": [*self.sources],
         }
         self.result = {
             "script": SCRIPT,
+            "file": _FILE and _FILE.name,
+            "source": "+".join(self.sources) or None,
             "run_dir": str(self.folder),
             "steps": self.steps,
             "finished": self.steps >= self.args.final_step,
@@ -998,21 +1464,17 @@ class Run(ExitStack):
             "versions": library_versions(),
         }
 
-    @uninterrupted()
     def save(self) -> None:
+        with self._writing():
+            self.writer.flush()
+            self._write_files()
+
+    def _write_files(self) -> None:
         buffer = io.BytesIO()
         torch.save(self.checkpoint, buffer)
-        try:
-            self.writer.flush()
-            write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
-            write_atomically(
-                self.folder / "result.json", json.dumps(self.result, indent=2).encode()
-            )
-        except OSError as error:
-            raise RunError(
-                f"cannot write to {self.folder}: {error}. Fix that and --resume."
-            ) from None
-        self.saved_at = time.monotonic()
+        write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
+        write_atomically(self.folder / "result.json", json.dumps(self.result, indent=2).encode())
+        self.saved_at = time.perf_counter()
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1058,17 +1520,23 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
-    """A run's settings, with any changes made, and its checkpoint."""
-    path = Path(run_dir, "checkpoint.pt")
-    if not path.is_file():
-        raise RunError(f"there is no {path}. Give the folder of a run.")
+def _read(path: Path) -> dict[str, Any]:
+    """A checkpoint of this script, in today's format."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums.
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:
+            data = io.BytesIO(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        raise RunError(f"there is no {path}. Give the folder of a run.") from None
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+    try:
+        if zipfile.ZipFile(data).testzip():  # torch.load does not look at the checksums.
+            raise zipfile.BadZipFile
+        data.seek(0)
+        checkpoint = torch.load(data, map_location="cpu", weights_only=True)
         script, saved_format = checkpoint["script"], int(checkpoint["format"])
+        if saved_format <= FORMAT and not checkpoint.keys() >= {"settings", "counters", "state"}:
+            raise KeyError
     except Exception as error:
         raise RunError(f"{path} is damaged or not one of ours. Use a copy, or retrain.") from error
     if script != SCRIPT:
@@ -1077,34 +1545,74 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
         raise RunError(
             f"{path} has format {saved_format}, newer than {FORMAT}. Update {SCRIPT}.py."
         )
-    return Args(**checkpoint["settings"] | changes | {"run_dir": run_dir}), checkpoint
+    return checkpoint | {"settings": _FORMAT_1_SETTINGS | checkpoint["settings"]}
+
+
+def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
+    """A run's settings, with any changes made, and its checkpoint."""
+    checkpoint = _read(Path(run_dir, "checkpoint.pt").expanduser())
+    settings = checkpoint["settings"] | changes | {"run_dir": run_dir}
+    if unknown := settings.keys() - vars(Args()):
+        raise RunError(
+            f"{SCRIPT}.py has no setting {', '.join(sorted(unknown))}. "
+            "Check the spelling, or use the copy of the script that made the run."
+        )
+    check_settings(args := Args(**settings))
+    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
+    return replace(args, env_kwargs=env_kwargs), checkpoint
+
+
+def _announce_import(env_id: str, run_dir: str | Path) -> None:
+    """An id in a checkpoint can name a module, and importing that runs its code."""
+    module, colon, _ = env_id.partition(":")
+    if not colon or module in sys.modules:
+        return
+    folder, places = Path(run_dir).expanduser().resolve(), sys.path
+    for part in module.split("."):  # Find each package on the way, and import none.
+        spec = PathFinder.find_spec(part, places)
+        if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(folder):
+            raise RunError(
+                f"the run would import {spec.origin}, from its own folder. "
+                f"If you trust that code, add --env-id {shlex.quote(env_id)}."
+            )
+        places = list(spec.submodule_search_locations or []) if spec else []
+    print(f"Importing the module {module!r}, which the run names.", file=sys.stderr, flush=True)
+
+
+def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
+    for name, value in plain_settings(args).items():
+        if name in names and value != checkpoint["settings"].get(name, value):
+            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
 
 def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
     try:
         module.load_state_dict(state)
-    except RuntimeError as error:
+    except (RuntimeError, KeyError, ValueError) as error:
         raise RunError("the saved networks do not fit. Keep the run's spaces and sizes.") from error
 
 
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = "total_timesteps", "device", "threads", "compile", "async_envs"
-    for name, value in plain_settings(args).items():
-        if name not in free and value != checkpoint["settings"].get(name, value):
-            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Start a new one.")
+    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    _refuse_changes(args, checkpoint, vars(args).keys() - free)
+    if "env_id" not in changes:
+        _announce_import(args.env_id, run_dir)
     return train(args, checkpoint)
 
 
 def load(run_dir: str | Path, **changes: Any) -> Agent:
-    """The agent of a run, on the CPU, ready for agent.act(observation)."""
+    """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    check_settings(args)
-    with make_env(args) as env:
-        agent = Agent(env, args)
+    fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
+    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    if "env_id" not in changes:
+        _announce_import(args.env_id, run_dir)
+    agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
-    return agent
+    vars(agent).update(masked=checkpoint.get("masked", False))
+    return agent.eval()
 
 
 def evaluate(
@@ -1115,30 +1623,41 @@ def evaluate(
     **changes: Any,
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    if episodes < 1:
-        raise RunError(f"--episodes must be 1 or more, not {episodes}.")
-    if video and not (Path(video).suffix.lower() == ".gif" and Path(video).parent.is_dir()):
+    if not isinstance(episodes, Integral) or episodes < 1:
+        raise RunError(f"--episodes must be a whole number from 1 up, not {episodes!r}.")
+    gif = Path(video).expanduser() if video else None
+    if gif and (gif.suffix.lower() != ".gif" or gif.is_dir() or not gif.parent.is_dir()):
         raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
     args, _ = read_checkpoint(run_dir, **changes)
-    agent = load(run_dir, **changes)
-    torch.set_num_threads(args.threads)
-    seed_everything(args.seed)
-    returns = []
-    with closing(make_evaluation_env(args, render=bool(video))) as env:
-        for episode in range(episodes):
-            obs, info = env.reset(seed=args.seed if episode == 0 else None)
-            film = Film(env, video) if video and episode == 0 else None
-            score, terminated, truncated = 0.0, False, False
-            while not (terminated or truncated):
-                obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
-                check_finite("reward", np.asarray(reward))
-                score += np.asarray(reward).item()
-                if film:
-                    film.shoot()
-            returns.append(score)
-            if film:
-                film.save()
+    with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.device_count())):
+        # The caller gets its random state and its threads back.
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        agent = load(run_dir, **changes)
+        torch.set_num_threads(args.threads)
+        seed_everything(args.seed)
+        env = stack.enter_context(make_evaluation_env(args, render=bool(gif)))
+        returns = [_play(agent, env, sample, args.seed, gif)]
+        returns += [_play(agent, env, sample, None, None) for _ in range(episodes - 1)]
     return returns
+
+
+def _play(agent: Agent, env: gym.Env, sample: bool, seed: int | None, gif: Path | None) -> float:
+    """The raw return of one episode."""
+    obs, info = env.reset(seed=seed)
+    film = Film(env, gif) if gif else None
+    score, terminated, truncated = 0.0, False, False
+    while not (terminated or truncated):
+        obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
+        check_finite("reward", np.asarray(reward))
+        score += float(reward)
+        if film:
+            film.shoot()
+    _see(agent, obs)  # Nothing acts on the last observation, but a fault in it is still a fault.
+    if film:
+        film.save()
+    return score
 
 
 def make_evaluation_env(args: Args, render: bool) -> gym.Env:
@@ -1155,7 +1674,7 @@ def make_evaluation_env(args: Args, render: bool) -> gym.Env:
     if env.spec and env.spec.max_episode_steps is None:
         # With no time limit, an agent that goes round in circles would never be done.
         env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
-    return env
+    return _checked(env)
 
 
 class Film:
@@ -1182,7 +1701,11 @@ class Film:
 
     def save(self) -> None:
         first, *rest = self.frames
-        first.save(self.path, save_all=True, append_images=rest, duration=self.milliseconds, loop=0)
+        options = {"save_all": True, "append_images": rest, "duration": self.milliseconds}
+        try:
+            first.save(self.path, "GIF", loop=0, **options)
+        except OSError as error:
+            raise RunError(f"cannot write the video: {error}. Pick another --video.") from None
 
 
 def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
@@ -1194,7 +1717,13 @@ def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
         if not key.isidentifier() or not (equals or text):
             raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
         try:
-            kwargs[key] = literal(ast.parse(text, mode="eval").body)
+            tree = ast.parse(text, mode="eval").body
+            if text.count("#") > ast.unparse(tree).count("#"):  # Python saw a comment.
+                raise ValueError
+            value = literal(tree)
+            # Python reads some letters as others, and finds kinds of value that were not meant.
+            as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
+            kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
             if text.startswith(("[", "(", "{")):
                 raise RunError(
@@ -1229,7 +1758,10 @@ class Command:
 
 
 def run_command() -> None:
-    command = tyro.cli(Command)
+    examples = [line.strip() for line in (__doc__ or "").splitlines() if "    python " in line]
+    everyday = "Everyday flags: --env-id --total-timesteps --seed --run-dir --resume --evaluate"
+    parse = functools.partial(tyro.cli, Command, description="\n\n".join([*examples, everyday]))
+    command = parse()
     if command.resume and command.evaluate:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
@@ -1237,11 +1769,12 @@ def run_command() -> None:
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
-        # Read the flags again, now with the run's settings as their defaults.
-        command = tyro.cli(Command, default=Command(read_checkpoint(folder)[0]))
-    env_kwargs = command.args.env_kwargs | parse_env_kwargs(command.env_kwargs)
-    args = replace(command.args, env_kwargs=env_kwargs)
-    changes = {name: value for name, value in asdict(args).items() if name != "run_dir"}
+        # Read the flags again, now with the run's settings as their defaults. An id that stays
+        # empty was not typed.
+        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
+        command = parse(default=Command(saved))
+    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+    changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:
         returns = evaluate(
@@ -1271,6 +1804,30 @@ def main() -> None:
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)
         sys.exit(130)
+
+
+# ---- Released names that the script itself no longer uses ----------------------------------------
+
+
+def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> VectorEnv:
+    """N wrapped environments that step together, and restart by themselves. See `vectorise`."""
+    trainer = os.getpid()
+
+    def make(seed: int) -> gym.Env:
+        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            seed_everything(seed)
+        return wrap(make_env(args))
+
+    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
+    vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+    return vector_env(makers, autoreset_mode="SameStep")
+
+
+def in_numpy(layer: nn.Module, device: torch.device) -> Callable[[np.ndarray], np.ndarray]:
+    """layer(x), for NumPy arrays."""
+    return lambda x: layer(torch.as_tensor(x, dtype=torch.float32, device=device)).numpy(force=True)
 
 
 if __name__ == "__main__":

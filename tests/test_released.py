@@ -28,7 +28,7 @@ def describe(script, name):
     for part in name.split("."):
         thing = getattr(thing, part)
     if dataclasses.is_dataclass(thing):  # Defaults are tuned, so only names and order count.
-        return [x.name + ("=" if x.kw_only else "") for x in dataclasses.fields(thing)]
+        return [x.name for x in dataclasses.fields(thing) if not x.kw_only]
     return parameters(thing) if inspect.isfunction(thing) or inspect.isclass(thing) else []
 
 

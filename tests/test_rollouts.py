@@ -70,7 +70,7 @@ def test_sac_stores_the_true_last_observation(reuse, ending, last, updates):
 def test_logged_returns_are_raw_and_one_for_each_episode(script):
     sizes = {"learning_starts": 4} if script is dice_sac else {"num_steps": 2}
     _, result = train(script, "Counter", {"pay_by_copy": True}, total_timesteps=12, **sizes)
-    assert curve(result["run_dir"], "charts/episodic_return") == [(6, 3), (6, 6), (12, 3), (12, 6)]
+    assert curve(result["run_dir"], "charts/episodic_return") == [(5, 3), (6, 6), (11, 3), (12, 6)]
     assert [length for _, length in curve(result["run_dir"], "charts/episodic_length")] == [3] * 4
 
 

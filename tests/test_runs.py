@@ -97,7 +97,9 @@ def test_a_new_process_acts_the_same():
     agent, _ = train(ppo_continuous, "Shifted", run_dir="run", learning_rate=0.01)
     program = "import ppo_continuous; print(ppo_continuous.load('run').act([1005.0])[0])"
     _, output = run_python("-c", program, env={"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests"})
-    assert float(output) == pytest.approx(agent.act([1005.0])[0], abs=1e-6)
+    announcement, action = output.splitlines()
+    assert "'toy_envs'" in announcement
+    assert float(action) == pytest.approx(agent.act([1005.0])[0], abs=1e-6)
 
 
 @each(VECTOR)
@@ -165,7 +167,7 @@ def test_events_after_the_checkpoint_are_hidden_on_resume(script):
     Path("run/checkpoint.pt").write_bytes(older)  # As if killed between two checkpoints.
     script.resume("run", total_timesteps=64)
     steps = [step for step, _ in curve("run", "charts/episodic_return")]
-    assert steps == sorted([6, 12, 18, 24, 30, 38, 44, 50, 56, 62] * 2)
+    assert steps == [x - i for x in (6, 12, 18, 24, 30, 38, 44, 50, 56, 62) for i in (1, 0)]
 
 
 @each(ALL)

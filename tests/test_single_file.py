@@ -10,37 +10,88 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import ppo_b_atari
+import ppo_continuous
 import ppo_discrete
 from benchmarks.studies import flags
 from helpers import ALL, ROOT, each, run_python, tiny
-
-PER_SCRIPT = {"Args", "Agent", "Team", "Batch", "estimate", "compute_loss", "diagnose", "train"}
-PER_SCRIPT |= {"bytes_per_sample"}
-# Names that these scripts define in their own way, and that all the others must agree on.
-OWN = {
-    "ppo_discrete": {"Rollout", "collect"},
-    "ppo_b_atari": {"Rollout", "collect", "update", "make_env"},
-    "dice_ppo": {"collect", "update"},
-    "dice_sac": {"update"},
-}
+from tools import sync
 
 
 def source(script):
-    return Path(script.__file__).read_text()
+    return Path(script.__file__).read_text("utf-8")
 
 
-def test_same_name_same_source():
-    versions = defaultdict(lambda: defaultdict(list))
+def test_same_name_same_source_and_no_needless_exception():
+    texts = defaultdict(lambda: defaultdict(set))
     for script in ALL:
-        text = source(script)
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                first = min(x.lineno for x in [node, *node.decorator_list])
-                lines = tuple(text.splitlines()[first - 1 : node.end_lineno])
-                if node.name not in PER_SCRIPT | OWN.get(script.SCRIPT, set()):
-                    versions[node.name][lines].append(script.SCRIPT)
-    assert len(next(iter(versions["Run"].values()))) == len(ALL)
-    assert {name: [*texts.values()] for name, texts in versions.items() if len(texts) > 1} == {}
+        lines = sync.read(Path(script.__file__))
+        for name, place in sync.definitions(lines).items():
+            texts[name][sync.family(script.SCRIPT, name)].add("".join(lines[place]))
+    assert len(texts["Run"]) == 1
+    for name, families in texts.items():
+        assert all(len(found) == 1 for found in families.values()), f"{name} differs: make sync"
+        assert len(set.union(*families.values())) == len(families), f"{name} is no exception"
+    assert all(len(texts[name]) > 1 for name in [*sync.PER_SCRIPT, *sync.OWN])
+
+
+def test_sync_copies_what_is_shared_and_nothing_else():
+    def edit(text, *marks):
+        for mark in marks:
+            text = text.replace(mark, f"{mark}  # Edited.\n    # Twice.")
+        return text
+
+    everywhere, in_a_family = "    adv, carry = list(delta),", "    # Only the actor runs here."
+    marks = [
+        next(line for line in source(ppo_continuous).splitlines() if line.startswith(start))
+        for start in (everywhere, in_a_family, "    gamma: Fraction")
+    ]
+    for script in ALL:
+        shutil.copy(script.__file__, ".")
+    Path("ppo_continuous.py").write_text(edit(source(ppo_continuous), *marks))
+    sync.main(Path("ppo_continuous.py"))
+    for script in ALL:
+        reached = {"ppo_continuous": 3, "ppo_b_mujoco": 2}.get(script.SCRIPT, 1)
+        assert Path(f"{script.SCRIPT}.py").read_text() == edit(source(script), *marks[:reached])
+
+
+def top(script):
+    return source(script).partition("\n# ---- Plumbing")[0]
+
+
+@each(ALL)
+def test_the_top_has_no_undefined_or_unused_name(script):
+    Path("top.py").write_text(top(script))
+    code, output = run_python("-m", "ruff", "check", "--isolated", "--select", "F", "top.py")
+    assert code == 0, output
+    for name in sync.definitions(sync.read(Path("top.py"))):
+        assert len(re.findall(rf"\b{name}\b", top(script))) > 1 or name in ("vectorise", "make_env")
+
+
+@each(ALL)
+def test_the_top_trains_alone(script):
+    if script is ppo_b_atari:
+        make, envs = "make_env(args)", "make_games(args, args.num_envs)"
+    else:
+        make = f"gym.make({'CartPole-v1' if script is ppo_discrete else 'Pendulum-v1'!r}, 5)"
+        envs = f"vectorise(lambda: {make}, agent, args)"
+    program = f"""
+import sys
+for name in "tensorboard psutil filelock PIL tqdm tyro".split():
+    sys.modules[name] = None
+from top import *
+args = Args(**{tiny(script, total_timesteps=48)})
+agent = Agent({make}, args)
+before = torch.nn.utils.parameters_to_vector(agent.parameters())
+returns = []
+for progress in learn(agent, {envs}, args):
+    returns += progress.returns
+moved = (torch.nn.utils.parameters_to_vector(agent.parameters()) != before).any().item()
+print(progress.steps, len(returns), moved, "entropy" in progress.losses)
+"""
+    Path("top.py").write_text(top(script))
+    _, output = run_python("-c", program, env={"PYTHONPATH": None})
+    assert output == f"48 {0 if script is ppo_b_atari else 8} True True\n"
+    assert {path.name for path in Path().iterdir()} <= {"top.py", "__pycache__"}
 
 
 @each(ALL)
