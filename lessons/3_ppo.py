@@ -230,5 +230,5 @@ if __name__ == "__main__":
 
 # Things to try:
 # 1. Run with --clip-coef 1000, which takes the clip away.
-# 2. Run with --update-epochs 1 --num-minibatches 1. That is lesson 2 again. Why?
+# 2. Run with --update-epochs 1 --num-minibatches 1. That is the actor of lesson 2 again. Why?
 # 3. Run with --env-id Acrobot-v1, where the agent pays 1 a step until it has swung an arm up.

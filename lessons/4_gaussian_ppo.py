@@ -82,7 +82,8 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     )
     # The agent acts from -1 to 1, whatever the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
-    envs = gym.wrappers.vector.RescaleAction(envs, np.float32(-1), np.float32(1))
+    low, high = np.array([-1, 1], dtype=np.float32)
+    envs = gym.wrappers.vector.RescaleAction(envs, low, high)
     envs = gym.wrappers.vector.ClipAction(envs)
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
     # The critic learns best if its targets are about 1 in size, whatever the task's units. The

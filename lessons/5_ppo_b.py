@@ -86,7 +86,8 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     )
     # The agent acts from -1 to 1, whatever the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
-    envs = gym.wrappers.vector.RescaleAction(envs, np.float32(-1), np.float32(1))
+    low, high = np.array([-1, 1], dtype=np.float32)
+    envs = gym.wrappers.vector.RescaleAction(envs, low, high)
     envs = gym.wrappers.vector.ClipAction(envs)
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
     # The critic learns best if its targets are about 1 in size, whatever the task's units. The
@@ -256,6 +257,6 @@ if __name__ == "__main__":
 
 # Things to try:
 # 1. Run with --barrier-mu 0, which takes the barrier away.
-# 2. Run with the paper's --barrier-delta 0.5. Then add --num-steps 128 --update-epochs 4. Why does a
-#    wall that is further off need larger batches and fewer passes?
+# 2. Run with the paper's --barrier-delta 0.5. Then add --num-steps 128 --update-epochs 4. Why does
+#    a wall that is further off need larger batches and fewer passes?
 # 3. Print the share of samples with distance > delta. How often is the wall jumped?

@@ -18,7 +18,7 @@ Shapes: T steps in a rollout, N environments, D observation features, H memory f
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -29,10 +29,11 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 
-def positions_cartpole() -> gym.Env:
+def positions_cartpole(**kwargs: Any) -> gym.Env:
     """CartPole without its two velocities. One observation cannot tell which way the pole moves."""
+    env = CartPoleEnv(**kwargs)
     positions = gym.spaces.Box(-np.inf, np.inf, (2,))
-    return gym.wrappers.TransformObservation(CartPoleEnv(), lambda obs: obs[[0, 2]], positions)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs[[0, 2]], positions)
 
 
 gym.register("PositionsCartPole-v0", positions_cartpole, max_episode_steps=500)

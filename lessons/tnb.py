@@ -1,6 +1,6 @@
 """After lesson 4: the task-novelty bisector (TNB). Train agents in turn, each unlike those before.
 
-PPO run three times may well find the same behaviour three times. In TNB the first agent is plain
+PPO, run again, may well find the same behaviour again. In TNB the first agent is plain
 PPO. Each later one has a second reward, novelty, with a critic and an advantage of its own:
 
     novelty = the least, over the earlier agents, of |a - that agent's mean action at s|
@@ -19,6 +19,7 @@ Shapes: T steps in a rollout, N environments, B samples, D observation features,
 A action dimensions, K earlier agents, P weights of one policy.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -54,7 +55,9 @@ def train(args: Args) -> tuple[list[int], list[float]]:
     steps: list[int] = []
     returns: list[float] = []
     scores = []
-    share = args.total_timesteps // args.num_agents
+    batch_size = args.num_envs * args.num_steps
+    # Each agent's steps, in whole batches.
+    share = batch_size * math.ceil(args.total_timesteps / args.num_agents / batch_size)
     for k in range(args.num_agents):
         print(f"Agent {k + 1} of {args.num_agents}")
         own_args = replace(args, total_timesteps=share, seed=args.seed * args.num_agents + k)
@@ -104,7 +107,8 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     )
     # The agent acts from -1 to 1, whatever the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
-    envs = gym.wrappers.vector.RescaleAction(envs, np.float32(-1), np.float32(1))
+    low, high = np.array([-1, 1], dtype=np.float32)
+    envs = gym.wrappers.vector.RescaleAction(envs, low, high)
     envs = gym.wrappers.vector.ClipAction(envs)
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
     # The critic learns best if its targets are about 1 in size, whatever the task's units. The

@@ -1,0 +1,168 @@
+"""Run the lessons, and draw the figures and the table of docs/lessons.md.
+
+    python -m benchmarks.lessons
+    python -m benchmarks.lessons --rerun 3_ppo trpo
+
+Runs go one at a time into benchmarks/lesson-results, and one that is already there is kept.
+"""
+
+import importlib
+import io
+import json
+import re
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import tyro
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks/lesson-results"
+FIGURES = ROOT / "docs/figures"
+GUIDE = ROOT / "docs/lessons.md"
+TABLE = re.compile(r"<!-- lessons -->\n.*?<!-- end -->", re.DOTALL)
+SEEDS = 1, 2, 3
+POINTS = 40  # Of each stored curve.
+
+
+class Entry(NamedTuple):
+    """A lesson, with its defaults, on a task."""
+
+    lesson: str
+    env_id: str
+
+    def path(self, seed: int) -> Path:
+        return RESULTS / f"{self.lesson}_{self.env_id}_{seed}.json"
+
+    def runs(self) -> list[dict[str, Any]]:
+        return [json.loads(self.path(seed).read_text()) for seed in SEEDS]
+
+
+ENTRIES = [
+    Entry("1_reinforce", "CartPole-v1"),
+    Entry("2_actor_critic", "CartPole-v1"),
+    Entry("3_ppo", "CartPole-v1"),
+    Entry("4_gaussian_ppo", "Pendulum-v1"),
+    Entry("5_ppo_b", "Pendulum-v1"),
+    Entry("6_dice", "Pendulum-v1"),
+    Entry("trpo", "CartPole-v1"),
+    Entry("tnb", "Pendulum-v1"),
+    Entry("recurrent_ppo", "PositionsCartPole-v0"),
+    Entry("3_ppo", "PositionsCartPole-v0"),
+]
+
+
+def load(lesson: str) -> ModuleType:
+    """An import statement cannot name a module that starts with a digit."""
+    return importlib.import_module(f"lessons.{lesson}")
+
+
+def run(entry: Entry, seed: int) -> dict[str, Any]:
+    """Train. The score is the lesson's own, and the curve the mean return in each span of steps."""
+    load("recurrent_ppo")  # It registers PositionsCartPole-v0.
+    lesson = load(entry.lesson)
+    args = lesson.Args(env_id=entry.env_id, seed=seed)
+    start = time.process_time()
+    with redirect_stdout(io.StringIO()):
+        steps, returns = map(np.array, lesson.train(args))
+    seconds = time.process_time() - start
+    spans = np.ceil(steps / steps[-1] * POINTS)
+    curve = [(steps[spans == i].mean(), returns[spans == i].mean()) for i in np.unique(spans)]
+    return {
+        "args": vars(args),
+        "cpu_seconds": round(seconds, 1),
+        "score": round(returns[-100:].mean(), 1),
+        "curve": [(round(step), round(score, 1)) for step, score in curve],
+    }
+
+
+def draw_curves() -> None:
+    """One panel for each task. Every seed is a line."""
+    tasks = list(dict.fromkeys(entry.env_id for entry in ENTRIES))
+    lessons = list(dict.fromkeys(entry.lesson for entry in ENTRIES))
+    figure = Figure(figsize=(8, 9), layout="constrained")
+    for axes, task in zip(figure.subplots(len(tasks)), tasks, strict=True):
+        axes.set(title=task, xlabel="thousands of steps", ylabel="mean return")
+        for entry in (entry for entry in ENTRIES if entry.env_id == task):
+            colour = f"C{lessons.index(entry.lesson)}"
+            for result in entry.runs():
+                steps, returns = np.array(result["curve"]).T
+                (line,) = axes.plot(steps / 1000, returns, color=colour, linewidth=1)
+            line.set_label(entry.lesson)
+        axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    figure.savefig(FIGURES / "lesson-curves.png", dpi=90)
+
+
+def draw_objectives(eps: float = 0.2, old_density: float = 0.5) -> None:
+    """J against the ratio, from the lessons' own functions, for a good action and a bad one."""
+    ppo, ppo_b, dice = load("3_ppo"), load("5_ppo_b"), load("6_dice")
+    mu, delta = ppo_b.Args.barrier_mu, ppo_b.Args.barrier_delta
+    ratio = torch.linspace(0.01, 2.2, 1000)
+    old_log_prob = torch.tensor(old_density).log()
+    distance = ppo_b.root_distance(old_log_prob + ratio.log(), old_log_prob)
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    for axes, adv in zip(figure.subplots(1, 2), (1.0, -1.0), strict=True):
+        # Less its value at r = 1, a constant with no gradient, so that all four curves meet there.
+        barrier = ppo_b.barrier_objective(ratio, adv, distance, mu, delta) - mu * np.log(delta)
+        axes.plot(ratio, ratio * adv, ":", color="grey", label="no limit")
+        axes.plot(ratio, ppo.clipped_objective(ratio, adv, eps), label="clip (3)")
+        axes.plot(ratio, barrier, color="C2", label="barrier (5)")
+        axes.plot(ratio, dice.two_side_clip(ratio, adv, eps), "--", label="two-side clip (6)")
+        axes.axvline(1, color="lightgrey", zorder=0)
+        axes.set(title=f"adv = {adv:+.0f}", xlabel="ratio r", ylabel="objective J")
+        axes.set_ylim(adv - 1.3, adv + 1.3)
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(FIGURES / "lesson-objectives.png", dpi=90)
+
+
+def filled_guide() -> str:
+    """The guide, with its table made from the stored runs."""
+    rows = [
+        "| Lesson | Task | Steps | CPU seconds | Seed 1 | Seed 2 | Seed 3 |",
+        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
+    ]
+    for entry in ENTRIES:
+        runs = entry.runs()
+        steps = runs[0]["args"]["total_timesteps"]
+        seconds = np.mean([result["cpu_seconds"] for result in runs])
+        scores = " | ".join(f"{result['score']:.0f}" for result in runs)
+        rows.append(
+            f"| `{entry.lesson}.py` | {entry.env_id} | {steps:,} | {seconds:.0f} | {scores} |"
+        )
+    table = "\n".join(["<!-- lessons -->", *rows, "<!-- end -->"])
+    return TABLE.sub(table, GUIDE.read_text(encoding="utf-8"))
+
+
+def main(rerun: tuple[str, ...] = ()) -> None:
+    """Train whatever has no stored result, then redraw the guide's figures and refill its table.
+
+    Args:
+        rerun: Lessons to train again although they are stored, such as 3_ppo.
+    """
+    lessons = {entry.lesson for entry in ENTRIES}
+    if unknown := set(rerun) - lessons:
+        raise SystemExit(
+            f"No lesson {', '.join(unknown)}. Choose from {', '.join(sorted(lessons))}."
+        )
+    RESULTS.mkdir(exist_ok=True)
+    for entry in ENTRIES:
+        for seed in SEEDS:
+            if entry.lesson in rerun or not entry.path(seed).exists():
+                result = run(entry, seed)
+                entry.path(seed).write_text(json.dumps(result) + "\n")
+                print(
+                    f"{entry.lesson} on {entry.env_id}, seed {seed}: {result['score']}", flush=True
+                )
+    draw_curves()
+    draw_objectives()
+    GUIDE.write_text(filled_guide(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
