@@ -1,0 +1,304 @@
+"""The programs in examples/ do their jobs, and lose nothing."""
+
+import re
+import shlex
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import optuna
+import pytest
+import torch
+
+import dice_ppo
+import dice_sac
+import ppo_continuous
+import ppo_discrete
+import toy_envs
+from examples import export_policy, fine_tune, pixels, tune_with_optuna
+from helpers import ROOT, each, run_python, same_state, saved, train
+
+# ---- pixels.py -----------------------------------------------------------------------------------
+
+
+class Side(gym.Env):
+    """One step: half of the image is lit, and an action on that side pays 1. Chance earns 0.5."""
+
+    def __init__(self, actions="discrete", shape=(16, 12)):
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = toy_envs.SPACES[actions]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.integers(2)
+        self.image = np.zeros((16, 12), np.uint8)
+        self.image[:, 6 * self.side : 6 * self.side + 6] = 255
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float((np.ravel(action)[0] > 0) == self.side), True, False, {}
+
+
+gym.register("Side-v0", Side, disable_env_checker=True)
+
+
+@pytest.mark.parametrize("script", [ppo_discrete, ppo_continuous], ids=["discrete", "box"])
+def test_pixels_learns_and_saves_an_agent_that_acts(script, capsys):
+    actions = "discrete" if script is ppo_discrete else "box"
+    pixels.main("Side-v0", (f"actions={actions}",), 8, total_timesteps=2048, out=Path("cnn.pt"))
+    assert "Flattening" not in capsys.readouterr().out
+
+    env = pixels.Picture(Side(actions), size=8)
+    agent = pixels.cnn_agent(script, env, script.Args())
+    agent.load_state_dict(torch.load("cnn.pt"))
+    assert all(env.step(agent.act(env.reset(seed=seed)[0]))[1] == 1 for seed in range(20))
+    with pytest.raises(SystemExit, match="already exists"):
+        pixels.main(out=Path("cnn.pt"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "lit", "channels", "channel"),
+    [
+        ((16, 24), np.s_[:2, -3:], 1, 0),
+        ((16, 24, 1), np.s_[:2, -3:], 1, 0),
+        ((16, 24, 3), np.s_[:2, -3:, 1], 3, 1),
+        ((3, 16, 24), np.s_[1, :2, -3:], 3, 1),
+        ((16, 24, 12), np.s_[:2, -3:, 7], 12, 7),
+        ((2, 16, 24, 3), np.s_[1, :2, -3:, 2], 6, 5),
+    ],
+)
+def test_a_lit_corner_stays_that_corner_in_every_layout(shape, lit, channels, channel):
+    image, expected = np.zeros(shape, np.uint8), np.zeros((channels, 8, 8))
+    image[lit], expected[channel, 0, -1] = 255, 1
+    assert np.array_equal(pixels.Picture(Side(shape=shape), 8).observation(image), expected)
+
+
+def test_pixels_refuses_what_is_no_image():
+    with pytest.raises(ppo_discrete.RunError, match="not images"):
+        pixels.main("CartPole-v1")
+
+
+def test_catch_can_always_be_won():
+    env = gym.make("Catch-v0")
+    for seed in range(50):
+        env.reset(seed=seed)
+        for _ in range(7):
+            step = env.step(np.sign(env.unwrapped.green - env.unwrapped.paddle))
+        assert step[1:3] == (1, True)
+
+
+# ---- tune_with_optuna.py -------------------------------------------------------------------------
+
+
+def study(storage="runs/optuna.db"):
+    return optuna.load_study(study_name=None, storage=f"sqlite:///{storage}")
+
+
+def outcomes(storage):
+    trials = study(storage).trials
+    return [(x.state.name, x.params, x.value) for x in trials if x.state.name != "FAIL"]
+
+
+MORTAL = """
+import itertools, os, signal, gymnasium, toy_envs
+
+steps = itertools.count()
+
+class Mortal(toy_envs.Target):
+    def step(self, action):
+        if str(next(steps)) == os.environ.get("KILL_AT"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+gymnasium.register("Mortal-v0", Mortal)
+"""
+
+
+def test_a_killed_search_goes_on_as_if_it_had_never_stopped(monkeypatch):
+    Path("mortal.py").write_text(MORTAL)
+    monkeypatch.syspath_prepend(Path.cwd())
+    task = ["--env-id", "mortal:Mortal-v0", "--total-timesteps", 2048, "--trials", 3]
+    variables = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "KILL_AT": "3000"}  # In trial 2.
+    code, output = run_python(ROOT / "examples/tune_with_optuna.py", *task, env=variables)
+    assert code == -signal.SIGKILL and "trial 1 of 3" in output, output
+
+    for storage in "runs/optuna.db", "unbroken.db":
+        tune_with_optuna.main("mortal:Mortal-v0", (), 2048, trials=3, storage=Path(storage))
+    assert [trial.state.name for trial in study().trials].count("FAIL") == 1
+    assert outcomes("runs/optuna.db") == outcomes("unbroken.db")
+    assert len({str(params) for _, params, _ in outcomes("unbroken.db")}) == 3
+
+
+def test_a_search_prunes_survives_divergence_and_prints_a_command(monkeypatch, capsys, command):
+    def learn(agent, envs, args):
+        first, final = next(returns), args.final_step
+        if first is None:
+            raise ppo_discrete.diverged(0)
+        for steps in final // 2, final:
+            yield ppo_discrete.Progress(steps, [first], {}, 0, None, None)
+
+    returns = iter([1, 2, 5, 4, 3, None, 0])
+    with monkeypatch.context() as patch:
+        patch.setattr(ppo_discrete, "learn", learn)
+        tune_with_optuna.main("toy_envs:Target-v0", ("actions=discrete",), 1024, trials=7)
+    *_, diverged, pruned, best, line = capsys.readouterr().out.splitlines()
+    assert "diverged" in diverged and "pruned" in pruned and "5.00" in best
+
+    assert command(ppo_discrete, *shlex.split(line)[3:], "--run-dir", "best")[0] == 0
+    assert saved("best")["settings"].items() >= study().trials[2].params.items()
+
+
+# ---- fine_tune.py --------------------------------------------------------------------------------
+
+
+def tune(script, **flags):
+    flags = {"total_timesteps": 64, "test_every": 16, "episodes": 1} | flags
+    fine_tune.main(script.SCRIPT, Path("old"), Path("new"), **flags)
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@each([ppo_discrete, ppo_continuous, dice_ppo, dice_sac])
+def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(script, capsys):
+    train(script, run_dir="old")
+    old = files("old")
+    tune(script, env_id="toy_envs:Shifted-v0", env_kwargs=("centre=7",))
+    assert "step 64" in capsys.readouterr().out
+    args, _ = script.read_checkpoint("new")
+    assert (args.env_id, args.env_kwargs["centre"]) == ("toy_envs:Shifted-v0", 7)
+    assert len(script.evaluate("new", episodes=1)) == 1
+
+    new = files("new")
+    for out in "old", "new":
+        with pytest.raises(SystemExit, match="already holds a run"):
+            fine_tune.main(script.SCRIPT, Path("old"), Path(out))
+    assert (files("old"), files("new")) == (old, new)
+
+
+@pytest.mark.parametrize(
+    ("scores", "stop_at", "kept", "steps"),
+    [
+        ([1, 2, 5, 3, 4], None, 2, 64),
+        ([5, 1, 2, 3, 4], None, 0, 64),
+        ([1, 2, 5], 5, 2, 32),
+        ([5], 5, 0, 0),
+        ([1, 5, 2, KeyboardInterrupt], None, 1, 32),
+    ],
+)
+def test_fine_tuning_keeps_the_best_agent(scores, stop_at, kept, steps, monkeypatch):
+    def test(script, agent, args, episodes):
+        tested.append({name: x.clone() for name, x in agent.state_dict().items()})
+        if (score := scores[len(tested) - 1]) is KeyboardInterrupt:
+            raise KeyboardInterrupt
+        return score
+
+    tested = []
+    monkeypatch.setattr(fine_tune, "test", test)
+    train(ppo_continuous, run_dir="old")
+    with suppress(KeyboardInterrupt):
+        tune(ppo_continuous, stop_at=stop_at)
+    assert len(tested) == len(scores) and saved("new")["counters"][0] == steps
+    assert same_state(tested[0], saved("old")["state"]["agent"])
+    state = ppo_continuous.load("new").state_dict()
+    assert [i for i, other in enumerate(tested) if same_state(state, other)] == [kept]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"env_kwargs": ("actions=matrix",)}, "do not fit"),
+        ({"total_timesteps": 5}, "Raise --total-timesteps"),
+        ({"learning_rate": -1}, "--learning-rate"),
+    ],
+)
+def test_a_refused_fine_tuning_leaves_no_folder(flags, message):
+    train(ppo_continuous, run_dir="old")
+    with pytest.raises(SystemExit, match=message):
+        tune(ppo_continuous, **flags)
+    assert not Path("new").exists()
+
+
+def test_fine_tuning_records_a_mask_that_the_new_task_brings():
+    train(ppo_discrete, run_dir="old")
+    tune(ppo_discrete, env_kwargs=("mask=[1,0]",))
+    assert ppo_discrete.load("new").masked
+
+
+# ---- export_policy.py ----------------------------------------------------------------------------
+
+
+def lively_run(script, env, kwargs):
+    """A run whose actions vary with the observation, past the bounds, and led by the last agent."""
+    train(script, env, kwargs, run_dir="run")
+    checkpoint = saved("run")
+    for name, x in checkpoint["state"]["agent"].items():
+        if name.startswith("actor"):
+            x.normal_(0, 0.2 if "bias" in name else 0.7)
+        elif name == "best":
+            x.fill_(1)
+    torch.save(checkpoint, "run/checkpoint.pt")
+    return script.load("run", **{"precision": "float32"} if script is dice_sac else {})
+
+
+@pytest.mark.parametrize(
+    ("script", "env", "kwargs"),
+    [
+        (ppo_discrete, "Shifted", {"actions": "offset"}),
+        (ppo_discrete, "Probe", {"actions": "multi-offset", "observations": "image"}),
+        (ppo_discrete, "Shifted", {"actions": "multi-matrix", "mask": [1] * 10}),
+        (ppo_continuous, "Shifted", {"actions": "lopsided"}),
+        (ppo_continuous, "Probe", {"actions": "integer", "observations": "pinned"}),
+        (dice_ppo, "Probe", {"actions": "negative", "observations": "matrix"}),
+        (dice_ppo, "Shifted", {"actions": "lopsided"}),
+        (dice_sac, "Shifted", {"actions": "lopsided"}),
+    ],
+    ids=lambda x: x["actions"] if isinstance(x, dict) else getattr(x, "SCRIPT", x),
+)
+def test_onnxruntime_agrees_with_act(script, env, kwargs):
+    agent = lively_run(script, env, kwargs)
+    export_policy.main(script.SCRIPT, Path("run"), Path("policy.onnx"))
+    assert sorted(path.name for path in Path().iterdir()) == ["policy.onnx", "run"]
+
+    task = getattr(toy_envs, env)(**kwargs)
+    inputs = {"obs": np.array([task.reset(seed=seed)[0] for seed in range(60)])}
+    infos = [{}] * 60
+    if "mask" in kwargs:
+        inputs["action_mask"] = np.random.default_rng(1).random((60, 10)) < 0.5
+        infos = [{"action_mask": mask} for mask in inputs["action_mask"]]
+    expected = np.array([agent.act(*pair) for pair in zip(inputs["obs"], infos, strict=True)])
+    assert len(np.unique(expected, axis=0)) > 1
+
+    session = onnxruntime.InferenceSession("policy.onnx")
+    for batch in 1, 60:
+        [actions] = session.run(["action"], {name: x[:batch] for name, x in inputs.items()})
+        np.testing.assert_allclose(actions, expected[:batch], atol=1e-4, strict=True)
+
+
+def test_an_export_that_differs_from_act_is_not_written(monkeypatch):
+    lively_run(ppo_continuous, "Probe", {})
+    act = ppo_continuous.Agent.act
+    monkeypatch.setattr(ppo_continuous.Agent, "act", lambda *arguments: -act(*arguments))
+    with pytest.raises(SystemExit, match="does not act as"):
+        export_policy.main("ppo_continuous.py", Path("run"), Path("policy.onnx"))
+    assert not Path("policy.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "out", "message"),
+    [
+        ("ppo_discrete", "policy.onnx", "only observations in a Box"),
+        ("ppo_discrete", "run/checkpoint.pt", "must be a new file"),
+        ("ppo_continuous", "policy.onnx", "written by ppo_discrete.py"),
+        ("ppo_b_atari", "policy.onnx", "not supported"),
+        ("ppo_typo", "policy.onnx", "no script ppo_typo"),
+    ],
+)
+def test_export_refuses_plainly(script, out, message):
+    train(ppo_discrete, kwargs={"observations": "dict"}, run_dir="run")
+    with pytest.raises(SystemExit, match=re.escape(message)):
+        export_policy.main(script, Path("run"), Path(out))
