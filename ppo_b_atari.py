@@ -793,7 +793,7 @@ import textwrap
 import threading
 import time
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.metadata import version

@@ -130,6 +130,8 @@ def test_from_python_a_wrong_setting_is_an_ordinary_exception(script):
         ("inf", float("inf")),
         ("8x8", "8x8"),
         ("a=b c", "a=b c"),
+        *((text, text) for text in ("data#1.csv", "5#b", "#fff", "5µm", "µm", "2j", "...", "007")),
+        ("['a#1']", ["a#1"]),
         ("'5'", "5"),
         ("/data/x.xml", "/data/x.xml"),
         ("[1, 2.5]", [1, 2.5]),

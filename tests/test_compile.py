@@ -1,13 +1,16 @@
 """The update is one graph, gives the same result compiled, and stays on its device."""
 
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
 
 import dice_sac
 import ppo_b_atari
-from helpers import ALL, each, same_state, train
+import ppo_discrete
+from benchmarks.studies import flags
+from helpers import ALL, each, run_python, same_state, saved, tiny, train
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,9 +25,10 @@ def assert_close(agent, other):
 
 @each(ALL)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_compiled_equals_eager_and_compiles_once(script, device):
+def test_compiled_equals_eager_and_compiles_once(script, device, capsys):
     with torch._dynamo.config.patch(error_on_recompile=True):
         compiled, _ = train(script, compile=True, device=device, **exact(script))
+    assert "uncompiled" not in capsys.readouterr().out
     assert torch._dynamo.eval_frame._debug_get_cache_entry_list(script.update.__code__)
     assert_close(compiled, train(script, device=device, **exact(script))[0])
 
@@ -35,6 +39,15 @@ def test_without_a_compiler_it_says_so_and_runs(script, monkeypatch, capsys):
     agent, _ = train(script, compile=True)
     assert "No C++ compiler" in capsys.readouterr().out
     assert same_state(agent.state_dict(), train(script)[0].state_dict())
+
+
+def test_a_compiler_that_fails_costs_one_line():
+    variables = {"CXX": "/bin/false", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
+    words = flags(tiny(ppo_discrete, compile=True, run_dir="run"))
+    code, output = run_python(ppo_discrete.__file__, *words, env=variables)
+    assert code == 0 and output.count("running uncompiled") == 1, output
+    assert "Traceback" not in output
+    assert same_state(saved("run")["state"]["agent"], train(ppo_discrete)[0].state_dict())
 
 
 @each(ALL)

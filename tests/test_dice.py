@@ -213,29 +213,105 @@ def test_targets_move_once_a_rollout(delayed, updates):
     torch.testing.assert_close(team.target_actor.weights[0], expected)
 
 
+def by_hand(team, raw, args):
+    """Each agent's first gradient, from the paper's formulas, sample by sample in plain loops."""
+    size, steps, share = team.size, args.num_steps, args.num_envs // team.size
+
+    def at(network, k, obs):
+        return network(obs.expand(size, -1, -1))[k]
+
+    def policy(k, obs):
+        out = at(team.actor, k, obs)
+        if team.discrete:
+            return torch.distributions.Categorical(logits=out)
+        normal = torch.distributions.Normal(out, team.log_std[k].exp())
+        return torch.distributions.Independent(normal, 1)
+
+    def advantage(reward, critic, k, n, lam):
+        value, later = (
+            at(critic, k, x[:, n])[:, 0] if critic else 0 * reward for x in (raw.obs, raw.next_obs)
+        )
+        total, found = 0, []
+        for i in reversed(range(steps)):
+            delta = reward[i] + args.gamma * later[i] * (not raw.terminated[i, n]) - value[i]
+            total = delta + args.gamma * lam * total * (not raw.ended[i, n])
+            found.insert(0, total)
+        return torch.stack(found).detach()
+
+    gradients = []
+    for k in range(size):
+        columns = []
+        for n in range(args.num_envs) if args.collaborate else range(k * share, (k + 1) * share):
+            obs, collector = raw.obs[:, n], n // share
+            action = raw.action[:, n, 0] if team.discrete else raw.action[:, n]
+            with torch.no_grad():
+                old = policy(collector, obs)
+                gaps = [at(team.actor, k, obs) - at(team.target_actor, j, obs) for j in range(size)]
+            reward = torch.stack(gaps).square().mean((0, 2))
+            critic = getattr(team, "diversity_critic", None)
+            columns.append(
+                [
+                    (policy(k, obs).log_prob(action) - old.log_prob(action)).exp(),
+                    torch.distributions.kl_divergence(old, policy(k, obs)),
+                    advantage(raw.reward[:, n], team.critic, collector, n, args.gae_lambda),
+                    advantage(reward, critic, k, n, args.gae_lambda if critic else 1),
+                ]
+            )
+        ratio, kl, *advs = map(torch.cat, zip(*columns, strict=True))
+        if args.center_diversity:
+            advs[1] = advs[1] - advs[1].mean()
+        if args.norm_adv:
+            advs = [(x - x.mean()) / x.std(correction=0) for x in advs]
+        gains = [ratio.clamp(max=1 + args.clip_coef) * adv for adv in advs]
+        if not args.two_side_clip:
+            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            gains = [(ratio * adv).minimum(clipped * adv) for adv in advs]
+        adam = dice_ppo.TeamAdam([*team.actor.parameters(), team.log_std], 0)
+        task, diversity = (adam.gradient(-x.mean())[k] for x in (gains[0] - kl, gains[1]))
+        fused = dice_ppo.fuse_gradients(task, diversity, args.diversity_weight)
+        gradients.append(fused if args.diversity else task)
+    return torch.stack(gradients)
+
+
 @pytest.mark.parametrize(
     "ablation",
     [
+        {},
         {"collaborate": False},
         {"diversity": False},
         {"two_side_clip": False},
-        {"delayed_update": False},
         {"norm_adv": True},
         {"diversity_value_network": True},
         {"center_diversity": True},
+        {"diversity_weight": 0.2},
         {"num_agents": 1},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("actions", ["box", "offset"])
-def test_every_ablation_changes_what_is_learned(ablation, actions):
-    def actor(**changes):
-        settings = {"learning_rate": 0.05, "update_epochs": 4, "clip_coef": 0.02}
-        return train(dice_ppo, kwargs={"actions": actions}, **settings, **changes)[
-            0
-        ].actor.state_dict()
+def test_every_ablation_takes_the_step_that_its_formulas_give(ablation, actions, monkeypatch):
+    settings = {"norm_obs": False, "norm_reward": False, "max_grad_norm": 1e9, "clip_coef": 0.05}
+    settings |= {"total_timesteps": 32, "kwargs": {"actions": actions}}
+    team, _, args = team_and_rollout(**settings | ablation)
+    for weight in team.parameters():  # So that the agents and their slow copies all differ.
+        weight.data += 0.2 * torch.randn_like(weight)
+    first, rollouts, steps, collect = deepcopy(team), [], [], dice_ppo.collect
+    monkeypatch.setattr(dice_ppo, "collect", lambda *x: rollouts.append(collect(*x)) or rollouts[0])
+    monkeypatch.setattr(dice_ppo.TeamAdam, "step", lambda _, grad: steps.append(grad))
+    next(
+        dice_ppo.learn(team, dice_ppo.vectorise(lambda: dice_ppo.make_env(args), team, args), args)
+    )
+    expected = by_hand(first, rollouts[0][0], args)
+    torch.testing.assert_close(steps[1], expected, rtol=1e-3, atol=1e-5)  # The critics' is first.
 
-    assert not same_state(actor(), actor(**ablation))
+
+@each(DICE)
+def test_the_diversity_weight(script, updates):
+    task, diversity = t([1, 0], [1, 0]), t([0, 3], [-4, 3])
+    # In the second row, d is (0.84, 0.12) / 0.8485, and diversity's reach along it counts as 0.
+    assert near(script.fuse_gradients(task, diversity, 0.2), [0.76923, 0.15385, 0.49, 0.07])
+    weights = [train(script, diversity_weight=w)[0].actor.state_dict() for w in (1, 0.2)]
+    assert not same_state(*weights)
 
 
 @each(DICE)

@@ -1,5 +1,6 @@
 """The manual's commands parse, its code runs, and its tables and links are up to date."""
 
+import ast
 import functools
 import importlib
 import re
@@ -42,15 +43,31 @@ def test_commands_parse(line):
         tyro.cli(functools.wraps(module.main)(lambda *_, **__: None), args=words)
 
 
+@functools.cache
+def offered_flags():
+    """The fields of every Args and Command, and the parameters of every main, as flags."""
+    found = {"--help"}
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("[bel]*/*.py")]:
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if getattr(node, "name", None) in ("Args", "Command"):
+                fields = {x.target.id: x for x in node.body if isinstance(x, ast.AnnAssign)}
+            elif getattr(node, "name", None) == "main":
+                fields = {x.arg: x for x in [*node.args.args, *node.args.kwonlyargs]}
+            else:
+                continue
+            for name, field in fields.items():
+                starts = ["--", "--no-"] if ast.unparse(field.annotation) == "bool" else ["--"]
+                found |= {start + name.replace("_", "-") for start in starts}
+    return found
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists(), link
-    sources = "".join(
-        path.read_text() for path in [*ROOT.glob("*.py"), *ROOT.glob("benchmarks/*.py")]
+    assert (
+        set(re.findall(r"`(--[a-z][a-z-]*)(?![\w-])", page.read_text())) - offered_flags() == set()
     )
-    for flag in set(re.findall(r"`--(?:no-)?([a-z-]+)", page.read_text())) - {"help"}:
-        assert f"{flag.replace('-', '_')}: " in sources, flag
 
 
 def test_the_result_tables_are_those_of_the_stored_summaries():

@@ -1,8 +1,10 @@
 """Seeds, run folders, checkpoints, resuming and evaluation."""
 
+import ctypes.util
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -223,20 +225,31 @@ def test_checkpoints_of_released_formats_play_and_resume(folder):
     assert script.resume("run", total_timesteps=64)[1]["steps"] == 64
 
 
+def film(script, env_id, mujoco_gl):
+    train(script, env_id=env_id, env_kwargs={}, run_dir="run")
+    words = script.__file__, "--evaluate", "run", "--episodes", 1, "--video", "a.gif"
+    variables = {"DISPLAY": None, "WAYLAND_DISPLAY": None, "MUJOCO_GL": mujoco_gl}
+    return run_python(*words, env=variables)
+
+
 @pytest.mark.parametrize(
     ("script", "env_id"), [(ppo_discrete, "CartPole-v1"), (ppo_continuous, "InvertedPendulum-v5")]
 )
 def test_video_without_a_display(script, env_id):
-    train(script, env_id=env_id, env_kwargs={}, run_dir="run")
-    words = script.__file__, "--evaluate", "run", "--episodes", 1, "--video", "a.gif"
-    code, output = run_python(*words, env={"DISPLAY": None, "MUJOCO_GL": None})
-    assert "Traceback" not in output
-    if code and script is ppo_continuous:  # This machine has no OpenGL.
-        assert "MUJOCO_GL" in output
-    else:
-        with Image.open("a.gif") as gif:
-            assert gif.n_frames > 1 and gif.info["duration"] >= 30
-            assert np.array(gif.convert("RGB")).std() > 5
+    if script is ppo_continuous and not ctypes.util.find_library("OSMesa"):
+        pytest.skip("needs libosmesa6")
+    code, output = film(script, env_id, "osmesa" if script is ppo_continuous else None)
+    assert code == 0, output
+    with Image.open("a.gif") as gif:
+        assert gif.n_frames > 1 and gif.info["duration"] >= 30
+        assert np.array(gif.convert("RGB")).std() > 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is always a display")
+def test_mujoco_with_nothing_to_draw_on_names_the_remedy():
+    code, output = film(ppo_continuous, "InvertedPendulum-v5", "glfw")
+    assert code == 1 and "MUJOCO_GL=osmesa" in output and "Traceback" not in output
+    assert not Path("a.gif").exists()
 
 
 def test_the_camera_follows_a_runner():

@@ -1,10 +1,13 @@
 """Small environments whose right results can be worked out by hand."""
 
+import os
 import random
+import signal
 import time
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.spaces import (
     Box,
     Dict,
@@ -171,5 +174,139 @@ class Target(gym.Env):
         return np.float32([0]), float(right), True, False, {}
 
 
+def in_a_dict(**parts):
+    return Dict(cue=Box(-1, 1, (2,)), **parts)
+
+
+def nested(c):
+    return {"cue": np.float32([c, 0])}
+
+
+# Ways to show a cue c: the space, an observation that is good in it, and one that may not be.
+SHOWN = {
+    "plain": (Box(-1, 1, (2,)), lambda c: np.float32([c, 0]), lambda c: [c, 0]),
+    "fractions": (Box(0, 255, (2,), np.uint8), None, lambda c: np.array([0.5 + c / 2, 0])),
+    "overflow": (Box(0, 255, (2,), np.uint8), None, lambda c: np.array([256 * (c > 0), 0])),
+    "half-bits": (MultiBinary(2), None, lambda c: np.array([0.5 * (c > 0), 0])),
+    "far": (Box(-np.inf, np.inf, (2,)), None, lambda c: np.float32([1000 + c, 1000])),
+    "huge": (Box(-np.inf, np.inf, (2,), np.float64), None, lambda c: np.array([1e9 + c, 0])),
+    "tensor": (Box(-1, 1, (2,)), None, lambda c: torch.tensor([[c, 0]], requires_grad=True)),
+    "whole-floats": (Discrete(2), None, lambda c: float(c > 0)),
+    "signs": (Discrete(2), lambda c: 0, lambda c: -1),
+    "too-high": (Discrete(2, start=3), lambda c: 3, lambda c: 5),
+    "between": (Discrete(2), lambda c: 0, lambda c: 0.5),
+    "spills": (MultiDiscrete([2, 2]), lambda c: [0, 0], lambda c: [2, 0]),
+    "three": (Box(-1, 1, (2,)), lambda c: [c, 0], lambda c: [c, 0, 0]),
+    "one": (Box(-1, 1, (2,)), lambda c: [c, 0], lambda c: c),
+    "turned": (Box(-1, 1, (2, 3)), lambda c: np.zeros((2, 3)), lambda c: np.zeros((3, 2))),
+    "words": (Box(-1, 1, (2,)), lambda c: [c, 0], lambda c: ["1", "0"]),
+    "complex": (Box(-1, 1, (2,)), lambda c: [c, 0], lambda c: [1j, 0]),
+    "nothing": (Box(-1, 1, (2,)), lambda c: [c, 0], lambda c: None),
+    "key-missing": (in_a_dict(), nested, lambda c: {"clue": [c, 0]}),
+    "key-extra": (in_a_dict(), nested, lambda c: nested(c) | {"secret": 1}),
+    "short-tuple": (Tuple([Discrete(2)] * 2), lambda c: (0, 0), lambda c: (0,)),
+    "deep": (Tuple([in_a_dict()]), lambda c: (nested(c),), lambda c: ({"cue": [c]},)),
+}
+PAID = {
+    "float": float,
+    "tensor": lambda x: torch.tensor([x], dtype=torch.bfloat16, requires_grad=True),
+    "vector": lambda x: np.array([x, 0]),
+    "text": str,
+    "none": lambda x: None,
+}
+
+
+class Cue(gym.Env):
+    """Ten steps that each pay 1 for an action with the sign of the cue. Chance earns 5.
+
+    It is sound, except from its `at`-th step on, and then by `shown`, `paid` and `old`.
+    """
+
+    def __init__(self, actions="box", shown="plain", paid="float", old=None, at=0):
+        self.observation_space, self.good, self.odd = SHOWN[shown]
+        self.action_space, self.paid, self.old, self.at = SPACES[actions], PAID[paid], old, at
+        if old == "seedless":
+
+            def reset():
+                return [0, 0]
+
+            self.reset = reset
+
+    def observe(self):
+        self.cue = self.np_random.choice([-0.9, 0.9])
+        return (self.odd if self.steps >= self.at else self.good)(self.cue)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe() if self.old == "reset" else (self.observe(), {})
+
+    def step(self, action):
+        self.steps += 1
+        reward = float((np.ravel(action)[0] > 0) == (self.cue > 0))
+        if self.steps < self.at:
+            return self.observe(), reward, False, False, {}
+        flags = [self.steps == 10] if self.old == "step" else [self.steps == 10, False]
+        return self.observe(), self.paid(reward), *flags, {}
+
+
+class Gated(gym.Env):
+    """Two of six actions are legal, and pay 1. The others cost 100. An episode has ten steps."""
+
+    def __init__(self, by="info", actions=None):
+        self.by, self.action_space = by, Discrete(6)
+        self.observation_space = in_a_dict(**{"action_mask": MultiBinary(6)} if by == "obs" else {})
+        if by == "method":
+            self.action_masks = lambda: self.mask.astype(bool)
+
+    def observe(self):
+        self.mask = self.np_random.permutation(np.int8([1, 1, 0, 0, 0, 0]))
+        found = {"action_mask": self.mask}
+        return nested(0) | (found if self.by == "obs" else {}), found if self.by == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe()
+
+    def step(self, action):
+        self.steps += 1
+        reward = 1 if self.mask[action] else -100
+        obs, info = self.observe()
+        return obs, reward, self.steps == 10, False, info
+
+
+class TwoPartError(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+class Doomed(Counter):
+    """Goes wrong on its 20th step, but only outside the process `spare`."""
+
+    def __init__(self, how, spare, **kwargs):
+        super().__init__(**kwargs)
+        self.how, self.age = None if os.getpid() == spare else how, 0
+        if self.how == "constructor":
+            raise KeyError("the true cause")
+
+    def step(self, action):
+        self.age += 1
+        if self.age == 20 and self.how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.age == 20 and self.how:
+            raise {
+                "plain": OSError("the true cause"),
+                "eof": EOFError("the true cause"),
+                "two-part": TwoPartError("the true", "cause"),
+                "unpicklable": ValueError("the true cause", (x for x in ())),
+                "exit": SystemExit("the true cause"),
+            }[self.how]
+        return super().step(action)
+
+
+# These three keep the checker and the time limit of gym.make, as users' environments do.
+for env in Cue, Gated, Doomed:
+    gym.register(f"{env.__name__}-v0", env, max_episode_steps=100)
 for env in Counter, Probe, Shifted, Careless, Faulty, Target:
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)

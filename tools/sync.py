@@ -63,7 +63,8 @@ def read(path: Path) -> list[str]:
 
 def synced(source: Path, target: Path) -> tuple[str, list[str]]:
     """The target's text with the source's shared definitions, and the names that this changes."""
-    theirs, lines, changed = read(source), read(target), []
+    theirs, lines = read(source), read(target)
+    changed: list[str] = []
     shared = definitions(theirs)
     for name, place in reversed(definitions(lines).items()):  # From the end, so places stay true.
         alike = family(source.stem, name) == family(target.stem, name)

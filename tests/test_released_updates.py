@@ -1,0 +1,112 @@
+"""From the same weights and samples, an update does what it did in the released commit.
+
+fixtures/released-updates.json holds what `outcome` gave for e29a5ae. It is never regenerated.
+"""
+
+import importlib
+import json
+
+import pytest
+import torch
+
+from helpers import DICE, ROOT, each, tiny
+
+RELEASED = ROOT / "tests/fixtures/released-updates.json"
+OBJECTIVES = {
+    "ppo_discrete": "clip kl-penalty",
+    "ppo_continuous": "clip kl-penalty",
+    "ppo_b_mujoco": "barrier kl-barrier ratio-barrier clip",
+    "ppo_b_atari": "barrier kl-barrier clip",
+}
+CASES = [
+    *((name, {"objective": x}) for name, words in OBJECTIVES.items() for x in words.split()),
+    *((name, {"clip_vloss": True, "ent_coef": 0.1}) for name in [*OBJECTIVES, "dice_ppo"]),
+    *(("dice_ppo", {x: False}) for x in ("collaborate", "diversity", "two_side_clip")),
+    *(("dice_ppo", {x: True}) for x in ("diversity_value_network", "center_diversity", "norm_adv")),
+    ("dice_ppo", {}),
+    ("dice_ppo", {"kwargs": {"actions": "offset"}}),
+    *(("dice_sac", x) for x in ({}, {"share": "buffer"}, {"diversity": False})),
+]
+
+
+def wave(phase, *shape):
+    """Numbers from -1 to 1 that look random, and need no generator."""
+    steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float64)
+    return (1e4 * (steps + phase).sin()).sin().float().view(shape)
+
+
+def released_weights(team):
+    """The actors' and the critics' weights, in the order in which checkpoints hold Adam's means."""
+    if hasattr(team, "critics"):
+        return [*team.actor.parameters()], [*team.critics.parameters(), team.log_alpha]
+    critics = [x for name, x in team.named_parameters() if "critic" in name]
+    return [*team.actor.parameters(), team.log_std], critics
+
+
+def arguments(script, agent, args):
+    """What `update` takes after the agent and its optimisers, for 8 steps of 2 environments."""
+    name, rows = script.SCRIPT, torch.arange(8)
+    obs, next_obs, reward = wave(1, 8, 2, 1), wave(2, 8, 2, 1), wave(3, 8, 2)
+    terminated, ended, choice = wave(4, 8, 2) > 0.8, wave(4, 8, 2) > 0.4, (wave(5, 8, 2) > 0).long()
+    action = choice[..., None] if "discrete" in name else wave(5, 8, 2, 1)
+    if name == "dice_sac":
+        columns = obs, action, reward, next_obs, terminated.float()
+        return script.Batch(*(x.transpose(0, 1) for x in columns)), wave(6, 2, 2, 8, 1), args
+    if name == "dice_ppo":
+        action = choice[..., None] if agent.discrete else action
+        rollout = script.Rollout(obs, action, reward, next_obs, terminated, ended)
+        own = script.judge_task(agent, rollout, args)
+        samples = script.share(own) if args.collaborate else own
+        return script.judge_diversity(agent, samples, args), rows, args
+    if name == "ppo_b_atari":
+        frames, logits = (100 + 100 * wave(1, 8, 2, 36, 36, 4)).byte(), wave(2, 8, 2, 6)
+        values = wave(6, 8, 2), wave(7, 8, 2)
+        rollout = script.Rollout(frames, choice, logits, *values, reward, terminated, ended)
+        return script.estimate(rollout, args), rows, torch.tensor(0.5), args
+    if name == "ppo_discrete":
+        obs, old = (obs, torch.zeros(8, 2, 1, 2).bool()), script.Categorical(wave(6, 8, 2, 1, 2))
+    else:
+        obs, old = (obs,), script.Gaussian(wave(6, 8, 2, 1), wave(7, 8, 2, 1) / 4)
+    rollout = script.Rollout(*obs, action, reward, next_obs, terminated, ended)
+    return script.estimate(agent, rollout, old, wave(8, 8, 2), args), rows, args
+
+
+def outcome(name, changes):
+    """For each weight tensor, a weighted sum of its changes in three updates."""
+    script = importlib.import_module(name)
+    extra = {"precision": "float32"} if name in ("dice_sac", "ppo_b_atari") else {}
+    if name == "ppo_b_atari":
+        extra["env_kwargs"] = {"img_height": 36, "img_width": 36}
+    args = script.Args(**tiny(script, **changes, **extra))
+    agent = script.Agent(script.make_env(args), args)
+    scale, lr = (0.05, 1e-4) if name == "ppo_b_atari" else (0.5, 0.03)
+    for i, weight in enumerate(agent.parameters()):
+        weight.data = scale * wave(10 + 0.37 * i, *weight.shape)
+    before = [weight.detach().clone() for weight in agent.parameters()]
+    if script in DICE:
+        adams = [script.TeamAdam(weights, lr) for weights in released_weights(agent)]
+    else:
+        adams = [script.Adam(agent.parameters(), lr)]
+    rest = arguments(script, agent, args)
+    for _ in range(3):
+        script.update(agent, *adams, *rest)
+    moves = [(new.detach() - old) / lr for new, old in zip(agent.parameters(), before, strict=True)]
+    return [
+        round(float((x * wave(0.5, *x.shape)).sum()) / (1 + x.numel()) ** 0.5, 4) for x in moves
+    ]
+
+
+@pytest.mark.parametrize(("name", "changes"), CASES, ids=str)
+def test_updates_equal_the_released_ones(name, changes):
+    released = json.loads(RELEASED.read_text())[f"{name} {changes}"]
+    assert outcome(name, changes) == pytest.approx(released, abs=2e-3)
+
+
+@each(DICE)
+@pytest.mark.parametrize("actions", ["box", "matrix"])
+def test_a_teams_optimisers_hold_the_weights_in_the_released_order(script, actions):
+    extra = {"diversity_value_network": True} if script.SCRIPT == "dice_ppo" else {}
+    args = script.Args(**tiny(script, kwargs={"actions": actions}, **extra))
+    team = script.Team(script.make_env(args), args)
+    for today, released in zip(script._sort_weights(team), released_weights(team), strict=True):
+        assert [*map(id, today)] == [*map(id, released)]
