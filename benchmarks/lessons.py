@@ -40,7 +40,9 @@ class Entry(NamedTuple):
         return RESULTS / f"{self.lesson}_{self.env_id}_{seed}.json"
 
     def runs(self) -> list[dict[str, Any]]:
-        return [json.loads(self.path(seed).read_text()) for seed in SEEDS]
+        """The stored runs of all the seeds, or none while any is missing."""
+        paths = [self.path(seed) for seed in SEEDS]
+        return [json.loads(x.read_text()) for x in paths] if all(map(Path.exists, paths)) else []
 
 
 ENTRIES = [
@@ -83,12 +85,12 @@ def run(entry: Entry, seed: int) -> dict[str, Any]:
 
 def draw_curves() -> None:
     """One panel for each task. Every seed is a line."""
-    tasks = list(dict.fromkeys(entry.env_id for entry in ENTRIES))
+    tasks = list(dict.fromkeys(entry.env_id for entry in ENTRIES if entry.runs()))
     lessons = list(dict.fromkeys(entry.lesson for entry in ENTRIES))
-    figure = Figure(figsize=(8, 9), layout="constrained")
-    for axes, task in zip(figure.subplots(len(tasks)), tasks, strict=True):
+    figure = Figure(figsize=(8, 3 * len(tasks)), layout="constrained")
+    for axes, task in zip(figure.subplots(len(tasks), squeeze=False).flat, tasks, strict=True):
         axes.set(title=task, xlabel="thousands of steps", ylabel="mean return")
-        for entry in (entry for entry in ENTRIES if entry.env_id == task):
+        for entry in (entry for entry in ENTRIES if entry.env_id == task and entry.runs()):
             colour = f"C{lessons.index(entry.lesson)}"
             for result in entry.runs():
                 steps, returns = np.array(result["curve"]).T
@@ -129,6 +131,9 @@ def filled_guide() -> str:
     ]
     for entry in ENTRIES:
         runs = entry.runs()
+        if not runs:
+            rows.append(f"| `{entry.lesson}.py` | {entry.env_id} | not run | | | | |")
+            continue
         steps = runs[0]["args"]["total_timesteps"]
         seconds = np.mean([result["cpu_seconds"] for result in runs])
         scores = " | ".join(f"{result['score']:.0f}" for result in runs)
