@@ -11,8 +11,10 @@ Shapes: B observations, D observation features, A action dimensions, M choices, 
 """
 
 import importlib.util
+import logging
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +119,7 @@ def check(model: bytes, agent: Any, inputs: dict[str, np.ndarray]) -> None:
         agent.act(obs, {"action_mask": mask})
         for obs, mask in zip(inputs["obs"], masks, strict=True)
     ]
-    tolerance = 1e-3 * getattr(agent.to_env, "radius", 0)  # None for a discrete choice.
+    tolerance = 1e-3 * getattr(agent.to_env, "radius", 0)  # A discrete choice must be exact.
     if not np.allclose(actions, expected, rtol=0, atol=tolerance):
         sys.exit("error: the export does not act as agent.act does. Make `Policy` match that.")
 
@@ -161,4 +163,7 @@ def import_script(name: str) -> Any:
 
 if __name__ == "__main__":
     sys.path.insert(0, os.getcwd())  # For your copy of a script, and for my_module:MyEnv-v0.
+    # The exporter's remarks on torchvision and on its own internals concern no agent of ours.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     tyro.cli(main)

@@ -7,6 +7,7 @@ except that its checkpoint holds the agent that scored best, which need not be t
 """
 
 import importlib.util
+import math
 import os
 import sys
 from contextlib import closing
@@ -20,9 +21,9 @@ import tyro
 
 
 def fine_tune(
-    script: Any, agent: Any, args: Any, stop_at: float | None, every: int, episodes: int
-) -> None:
-    """Train the agent, test it now and then, and keep the best in args.run_dir."""
+    script: Any, agent: Any, args: Any, stop_at: float, every: int, episodes: int
+) -> tuple[int, float]:
+    """Train, test now and then, and keep the best in args.run_dir. Returns its step and score."""
     with script.Run(args, checkpoint=None, auto_device="cpu") as run:
         # The loaded agent is the one to beat, so that what is kept never tests worse.
         best, best_score, best_step = deepcopy(agent), test(script, agent, args, episodes), 0
@@ -35,9 +36,11 @@ def fine_tune(
         envs = script.vectorise(lambda: script.make_env(args), agent, args, spread=script.Workers)
         # However the block ends, Run saves what it is given here: `best`, and not `agent`.
         run.start(envs, scoreboard, agent=best)
+        if best_score >= stop_at:
+            return best_step, best_score
 
-        learning, tested_at = script.learn(agent, envs, args), 0
-        while (stop_at is None or best_score < stop_at) and (progress := next(learning, None)):
+        tested_at = 0
+        for progress in script.learn(agent, envs, args):
             if progress.steps >= min(tested_at + every, args.final_step):
                 score, tested_at = test(script, agent, args, episodes), progress.steps
                 run.bar.write(f"step {progress.steps}: return {score:.2f}")
@@ -46,8 +49,9 @@ def fine_tune(
                     best_score, best_step = score, progress.steps
             best.masked = agent.masked  # The new task may have brought an action mask.
             run.log(progress.reward, progress.ended, losses=progress.losses)
-
-    print(f"Kept the agent of step {best_step}, with return {best_score:.2f}, in {args.run_dir}")
+            if best_score >= stop_at:
+                break
+    return best_step, best_score
 
 
 def test(script: Any, agent: Any, args: Any, episodes: int) -> float:
@@ -72,9 +76,9 @@ def main(
     /,
     env_id: str | None = None,
     env_kwargs: tuple[str, ...] = (),
-    total_timesteps: int = 100_000,
+    total_timesteps: float = 100_000,
     learning_rate: float | None = None,
-    stop_at: float | None = None,
+    stop_at: float = math.inf,
     test_every: int = 10_000,
     episodes: int = 10,
 ) -> None:
@@ -109,10 +113,11 @@ def main(
         agent = module.load(run_dir, **changes)
         args = replace(module.read_checkpoint(run_dir, **changes)[0], run_dir=out)
         if args.final_step <= getattr(args, "learning_starts", 0):
-            sys.exit(f"error: {total_timesteps} steps give no update. Raise --total-timesteps.")
-        fine_tune(module, agent, args, stop_at, test_every, episodes)
+            sys.exit(f"error: {total_timesteps:.0f} steps give no update. Raise --total-timesteps.")
+        step, score = fine_tune(module, agent, args, stop_at, test_every, episodes)
     except module.RunError as error:
         sys.exit(f"error: {error}")
+    print(f"Kept the agent of step {step}, with return {score:.2f}, in {out}")
 
 
 def import_script(name: str) -> Any:

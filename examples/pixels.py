@@ -1,7 +1,7 @@
 """Learn from images: give PPO's agent convolutional networks, and loop over `learn`.
 
     python examples/pixels.py
-    python examples/pixels.py --env-id my_env:MyEnv-v0 --size 64 --total-timesteps 1000000
+    python examples/pixels.py --env-id my_env:MyEnv-v0 --size 64 --total-timesteps 1e6
 
 In the default task, Catch, a random player scores about 0 and a perfect one 1.
 
@@ -30,7 +30,7 @@ def main(
     env_id: str = "Catch-v0",
     env_kwargs: tuple[str, ...] = (),
     size: int = 32,
-    total_timesteps: int = 50_000,
+    total_timesteps: float = 50_000,
     seed: int = 1,
     out: Path | None = None,
 ) -> None:

@@ -21,6 +21,7 @@ import gymnasium as gym
 import optuna
 import tyro
 from optuna.trial import TrialState
+from sqlalchemy.exc import DatabaseError
 
 import ppo_continuous
 import ppo_discrete
@@ -89,7 +90,7 @@ def flags(settings: dict[str, Any]) -> str:
 def main(
     env_id: str = "CartPole-v1",
     env_kwargs: tuple[str, ...] = (),
-    total_timesteps: int = 30_000,
+    total_timesteps: float = 30_000,
     trials: int = 20,
     seed: int = 100,
     storage: Path = Path("runs/optuna.db"),
@@ -113,7 +114,7 @@ def main(
     # A trial is too short to earn back the time that compiling takes.
     args = script.Args(env_id, kwargs, seed, total_timesteps, compile=False)
     script.check_settings(args)
-    task = ["--env-id", env_id, "--total-timesteps", str(total_timesteps)]
+    task = ["--env-id", env_id, "--total-timesteps", f"{total_timesteps:.0f}"]
     task += ["--env-kwargs", *sorted(f"{k}={v!r}" for k, v in kwargs.items())] if kwargs else []
 
     storage.parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +127,7 @@ def main(
             storage=f"sqlite:///{storage}",
             load_if_exists=True,
             direction="maximize",
-            pruner=optuna.pruners.MedianPruner(n_warmup_steps=total_timesteps // 3),
+            pruner=optuna.pruners.MedianPruner(n_warmup_steps=int(total_timesteps) // 3),
         )
         search(study, script, args, trials)
 
@@ -144,6 +145,8 @@ if __name__ == "__main__":
         sys.exit(f"error: {error}")
     except filelock.Timeout:
         sys.exit("error: another search is using this file. Stop it, or pick another --storage.")
+    except DatabaseError as error:
+        sys.exit(f"error: {error.orig}. Check --storage.")
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         sys.exit(130)

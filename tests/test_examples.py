@@ -1,5 +1,7 @@
 """The programs in examples/ do their jobs, and lose nothing."""
 
+import functools
+import importlib
 import re
 import shlex
 import signal
@@ -12,6 +14,7 @@ import onnxruntime
 import optuna
 import pytest
 import torch
+import tyro
 
 import dice_ppo
 import dice_sac
@@ -20,6 +23,18 @@ import ppo_discrete
 import toy_envs
 from examples import export_policy, fine_tune, pixels, tune_with_optuna
 from helpers import ROOT, each, run_python, same_state, saved, train
+
+
+def test_the_commands_of_the_manual_parse():
+    lines = re.findall(r"^python examples/(.*)", (ROOT / "docs/examples.md").read_text(), re.M)
+    names = set()
+    for name, *words in map(shlex.split, lines):
+        main = importlib.import_module(f"examples.{name.removesuffix('.py')}").main
+        # A stand-in with main's signature, so that nothing runs.
+        tyro.cli(functools.wraps(main)(lambda *_, **__: None), args=words)
+        names.add(name)
+    assert names == {path.name for path in ROOT.glob("examples/*.py")}
+
 
 # ---- pixels.py -----------------------------------------------------------------------------------
 
@@ -178,16 +193,17 @@ def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(script, 
         with pytest.raises(SystemExit, match="already holds a run"):
             fine_tune.main(script.SCRIPT, Path("old"), Path(out))
     assert (files("old"), files("new")) == (old, new)
+    assert script.resume("new", total_timesteps=96)[1]["steps"] == 96
 
 
 @pytest.mark.parametrize(
     ("scores", "stop_at", "kept", "steps"),
     [
-        ([1, 2, 5, 3, 4], None, 2, 64),
-        ([5, 1, 2, 3, 4], None, 0, 64),
+        ([1, 2, 5, 3, 4], np.inf, 2, 64),
+        ([5, 1, 2, 3, 4], np.inf, 0, 64),
         ([1, 2, 5], 5, 2, 32),
         ([5], 5, 0, 0),
-        ([1, 5, 2, KeyboardInterrupt], None, 1, 32),
+        ([1, 5, 2, KeyboardInterrupt], np.inf, 1, 32),
     ],
 )
 def test_fine_tuning_keeps_the_best_agent(scores, stop_at, kept, steps, monkeypatch):
