@@ -25,11 +25,13 @@ Exploration", https://arxiv.org/abs/2006.07781
     python dice_ppo.py --evaluate runs/team --video best.gif
     python dice_ppo.py --env-id CartPole-v1 --total-timesteps 2e5
 
-To learn the algorithm, start at `learn` and read down to "Parts". To use it in a project of your
-own, copy all above "Plumbing", and loop over `learn`.
+To learn the algorithm, start at `learn` and read down to "Parts", which opens with PPO's own
+formulas. To use it in a project of your own, copy all above "Plumbing", and loop over `learn`.
 
 Shapes: K agents, T rollout steps, N environments in all (agent k has the k-th N / K of them),
 B samples, D observation features, A action dimensions (or logits), P weights of one agent.
+The K agents' networks run as one (`TeamMLP`), so every weight starts with the dimension K.
+The slow copies are the paper's target policies, hence `target_actor`.
 """
 
 import math
@@ -50,7 +52,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-# Kinds of setting, each with the rule that check_settings holds it to.
+# Kinds of setting, each with the rule that check_settings holds it to. You can skip them.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
@@ -98,7 +100,7 @@ class Args:
     kl_coef: Weight = 1.0  # The first weight of the KL penalty. 0 takes the penalty away.
     kl_target: Positive = 0.03  # The KL from the collectors that each agent's penalty adapts to.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
-    vf_coef: Weight = 0.5  # Weight of the critic's loss. Its own Adam all but cancels this.
+    vf_coef: Weight = 0.5  # Weight of the critic's loss. It hardly matters: Adam ignores scale.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
@@ -144,7 +146,7 @@ def learn(
         keep(actor_adam=actor_adam, critic_adam=critic_adam, reward_scaler=scale_rewards)
     fast_update = compiled(update, _device(team)) if args.compile else update
     scores = TeamScoreboard(team, args.num_envs)
-    obs, _ = _begin(team, envs, args, steps)
+    obs, _ = _begin(team, envs, args, steps)  # Checks the settings, and resets the environments.
 
     for iteration in range(steps // args.batch_size, args.num_iterations):
         lr = args.learning_rate * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
@@ -165,15 +167,15 @@ def learn(
 
         # 3. Update, on every sample once in each epoch.
         cosine = torch.zeros(team.size, device=_device(team))
-        with _mode(team, training=True):
+        with _mode(team, training=True):  # This matters only if you add dropout.
             for _ in range(args.update_epochs):
                 order = torch.randperm(batch.obs.shape[1], device=_device(team))
                 for rows in order.tensor_split(args.num_minibatches):
                     cosine += fast_update(team, actor_adam, critic_adam, batch, rows, args)
 
-        # 4. Adapt and report. The normaliser moves only now, so that the update saw what played.
+        # 4. Adapt and report. First the delayed update, in which the slow copies follow the actors.
         follow(team.target_actor, team.actor, args.tau if args.delayed_update else 1)
-        team.normaliser.observe(raw.obs.flatten(0, 1))
+        team.normaliser.observe(raw.obs.flatten(0, 1))  # Only now, so the update saw what played.
         losses = diagnose(team, batch, args)
         losses["gradient_cosine"] = cosine / (args.update_epochs * args.num_minibatches)
         if args.kl_coef > 0:
@@ -189,7 +191,7 @@ class Rollout(NamedTuple):
     """What happened in T steps of N environments."""
 
     obs: Tensor  # (T, N, D)
-    action: Tensor  # (T, N, A), as sampled: log-probabilities need the action before its clipping.
+    action: Tensor  # (T, N, A), as sampled, before `to_env` scales it and cuts it to the bounds.
     reward: Tensor  # (T, N)
     next_obs: Tensor  # (T, N, D)
     terminated: Tensor  # (T, N): the task itself ended, so nothing more can be earned.
@@ -216,7 +218,7 @@ def collect(
 
 
 class Samples(NamedTuple):
-    """Samples as their collectors judged them, in one row for each agent."""
+    """Samples as their collectors judged them, in one row for each agent: B / K before `share`."""
 
     obs: Tensor  # (K, B, D), normalised
     next_obs: Tensor  # (K, B, D)
@@ -239,8 +241,18 @@ def judge_task(team: "Team", rollout: Rollout, args: Args) -> Samples:
     value, next_value = team.value(obs), team.value(next_obs)
     adv = gae_by_row((reward, value, next_value, terminated, ended), args.gae_lambda, args)
     policy = team.policy(obs)
-    old, old_log_prob, target = _as_pair(policy), policy.log_prob(action), value + adv
+    old = _as_pair(policy)  # Its mean and log std, or its logits and an empty tensor.
+    old_log_prob, target = policy.log_prob(action), value + adv
     return Samples(obs, next_obs, terminated, ended, action, *old, old_log_prob, adv, target)
+
+
+def gae_by_row(columns: tuple[Tensor, ...], lam: float, args: Args) -> Tensor:
+    """`gae` for rows (K, B), each of which holds several environments' T steps, end to end."""
+    reward, value, next_value, terminated, ended = (
+        x.reshape(-1, args.num_steps).T for x in columns
+    )
+    adv = gae(reward, value, next_value, terminated, ended, args.gamma, lam)  # (T, environments)
+    return adv.T.reshape(args.num_agents, -1)
 
 
 def gae(
@@ -254,22 +266,25 @@ def gae(
 ) -> Tensor:
     """Generalised advantage estimate: how much better each action did than the critic expected.
 
-    delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
-    adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
+    error_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
+    adv_t   = error_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
     V is the critic's prediction and s' the next state. `terminated` says that the task itself
     ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
-    delta = reward + gamma * ~terminated * next_value - value
-    adv, carry = list(delta), list(gamma * lam * ~ended)  # Lists index faster than tensors.
+    error = reward + gamma * ~terminated * next_value - value
+    adv, carry = list(error), list(gamma * lam * ~ended)  # Lists index faster than tensors.
     for t in reversed(range(len(adv) - 1)):
         adv[t] = adv[t] + carry[t] * adv[t + 1]
     return torch.stack(adv)
 
 
 def share(own: Samples) -> Samples:
-    """Collaborative exploration: every row gets all the samples, (K, B / K, ...) -> (K, B, ...)."""
+    """Collaborative exploration: every row gets all the samples, (K, B / K, ...) -> (K, B, ...).
+
+    `judge_diversity` relies on the rows being alike, with each environment's T steps in order.
+    """
     return Samples(*(x.flatten(0, 1).expand(len(x), -1, *x.shape[2:]) for x in own))
 
 
@@ -311,7 +326,7 @@ def judge_diversity(team: "Team", samples: Samples, args: Args) -> Batch:
 
     if args.center_diversity:
         diversity_adv = diversity_adv - diversity_adv.mean(-1, keepdim=True)
-    if args.norm_adv:
+    if args.norm_adv:  # The task's too, only now, so that it is over all that an agent learns from.
         adv, diversity_adv = standardise(adv), standardise(diversity_adv)
     return Batch(
         obs,
@@ -326,6 +341,11 @@ def judge_diversity(team: "Team", samples: Samples, args: Args) -> Batch:
         diversity_adv=diversity_adv,
         diversity_target=diversity_target,
     )
+
+
+def _centre(policy: Any) -> Tensor:
+    """What diversity compares: the policy's mean or, for discrete actions, its logits."""
+    return policy.logits if hasattr(policy, "logits") else policy.mean
 
 
 def diversity_reward(mean: Tensor, target_means: Tensor) -> Tensor:
@@ -343,7 +363,7 @@ def diversity_reward(mean: Tensor, target_means: Tensor) -> Tensor:
 def update(
     team: "Team", actor_adam: "Adam", critic_adam: "Adam", batch: Batch, rows: Tensor, args: Args
 ) -> Tensor:
-    """One gradient step of every agent. Returns the cosine between each one's two gradients."""
+    """One step of every agent on the samples numbered `rows`. Returns its gradients' cosine."""
     minibatch = Batch(*(x[:, rows] for x in batch))
     grad = critic_adam.gradient(args.vf_coef * critic_loss(team, minibatch, args))
     critic_adam.step(clip_norm(grad, args.max_grad_norm))
@@ -366,11 +386,12 @@ def actor_losses(team: "Team", batch: Batch, args: Args) -> dict[str, Tensor]:
     log_prob = policy.log_prob(batch.action)  # (K, B)
     ratio = probability_ratio(log_prob, batch.old_log_prob)
     kl, entropy = old.kl(policy), policy.entropy()
-    clip = two_side_clip if args.two_side_clip else clipped_objective
-    task = clip(ratio, batch.adv, args.clip_coef) - team.kl_coef * kl + args.ent_coef * entropy
+    clipped = two_side_clip if args.two_side_clip else clipped_objective
+    task = clipped(ratio, batch.adv, args.clip_coef) - team.kl_coef * kl + args.ent_coef * entropy
+    diversity = clipped(ratio, batch.diversity_adv, args.clip_coef)  # This has no KL penalty.
     return {
         "policy_loss": -task.mean(-1),
-        "diversity_loss": -clip(ratio, batch.diversity_adv, args.clip_coef).mean(-1),
+        "diversity_loss": -diversity.mean(-1),
         "ratio": ratio.mean(-1),
         "kl": kl.mean(-1),
         "entropy": entropy.mean(-1),
@@ -422,7 +443,7 @@ def unit(x: Tensor) -> Tensor:
 
 
 def critic_loss(team: "Team", batch: Batch, args: Args) -> Tensor:
-    """The sum of the agents' value losses, which is K times the mean over all rows."""
+    """The sum of the agents' value losses, which is K times the mean over all of them."""
     value = team.value(batch.obs)
     if args.clip_vloss:
         loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
@@ -491,6 +512,7 @@ class Team(nn.Module):
         return self.distribution(self.actor(obs), self.log_std)
 
     def forward(self, obs: Tensor) -> Any:
+        """For _slow_policy, which runs this with the slow copies' weights."""
         return self.policy(obs)
 
     def value(self, obs: Tensor) -> Tensor:
@@ -605,11 +627,6 @@ def first_log_std(dimensions: int, args: Args, length: float = 1) -> float:
     return math.log(length) - 0.5 * math.log(dimensions)
 
 
-def _centre(policy: Any) -> Tensor:
-    """What diversity compares: the policy's mean or, for discrete actions, its logits."""
-    return policy.logits if hasattr(policy, "logits") else policy.mean
-
-
 def _as_pair(policy: Any) -> tuple[Tensor, Tensor]:
     """Copies of a distribution's two parameters. If it has only one, the second is empty."""
     first, second = _snapshot(policy) if len(policy) > 1 else (policy[0], policy[0][..., :0])
@@ -618,15 +635,6 @@ def _as_pair(policy: Any) -> tuple[Tensor, Tensor]:
 
 def _from_pair(like: Any, first: Tensor, second: Tensor) -> Any:
     return type(like)(*(first, second)[: len(like)])
-
-
-def gae_by_row(columns: tuple[Tensor, ...], lam: float, args: Args) -> Tensor:
-    """`gae` for rows (K, B), each of which holds several environments' T steps, end to end."""
-    reward, value, next_value, terminated, ended = (
-        x.reshape(-1, args.num_steps).T for x in columns
-    )
-    adv = gae(reward, value, next_value, terminated, ended, args.gamma, lam)  # (T, environments)
-    return adv.T.reshape(args.num_agents, -1)
 
 
 def standardise(x: Tensor) -> Tensor:
@@ -999,7 +1007,7 @@ class Features:
 
 def _flatten(space: gym.Space, obs: Any) -> Any:
     """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
-    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+    if isinstance(space, (gym.spaces.Box, gym.spaces.MultiBinary)):
         return _numbers(obs, space.shape, "observation")
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         values = _numbers(obs, space.shape or (), "observation").ravel()
@@ -1024,6 +1032,8 @@ def _flatten(space: gym.Space, obs: Any) -> Any:
 
 def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     """The value as an array of this shape, give or take dimensions of size 1."""
+    if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
+        return value
     try:
         x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
         x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
@@ -1043,7 +1053,7 @@ def _misfit(name: str, rule: str, value: Any) -> "RunError":
 
 def _see(agent: Agent, obs: Any) -> Tensor:
     """The features (D,) of one raw observation."""
-    check_finite("observation", features := agent.features(obs))
+    _check_observations(agent, features := agent.features(obs), {})
     return torch.as_tensor(features, device=_device(agent))
 
 
@@ -1125,16 +1135,31 @@ def vectorise(
         if spread:
             return spread(wrapped, args)
         print("All environments stay in this process, as vectorise was given no spread=Workers.")
-    return _side_by_side(wrapped, args.num_envs)
+    return _SideBySide(wrapped, args.num_envs)
 
 
-def _side_by_side(make: Callable[[], gym.Env], count: int) -> VectorEnv:
+class _SideBySide(gym.vector.SyncVectorEnv):
     """Environments that step together, and restart by themselves."""
-    # The default mode spends a step on each restart, a fake transition that would be learned from.
-    envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
-    if len({id(env.unwrapped) for env in envs.envs}) < count:
-        raise RunError("the environments are one instance. Make a new one each time, or use one.")
-    return envs
+
+    def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
+        # The default mode spends a step on each restart: a fake transition, to be learned from.
+        super().__init__([make] * count, autoreset_mode="SameStep")
+        if len({id(env.unwrapped) for env in self.envs}) < count:
+            raise RunError("the environments are one instance. Make each anew, or use only one.")
+
+    def step(self, actions: Any) -> Any:
+        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        rows = []
+        info: dict[str, Any] = {}
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, own_info = env.step(actions[i])
+            if terminated or truncated:
+                self._add_info(info, {"final_obs": obs}, i)
+                obs, own_info = env.reset()
+            if own_info:
+                self._add_info(info, own_info, i)
+            rows.append((obs, reward, terminated, truncated))
+        return *map(np.array, zip(*rows, strict=True)), info
 
 
 class FlatEnv(gym.Wrapper):
@@ -1164,11 +1189,11 @@ def _checked(env: gym.Env) -> gym.Env:
 
 
 class _Checked(gym.Wrapper):
-    """Checks the form of what reset and step give, and adds any env.action_masks() to `info`."""
+    """Checks the form of what reset and step give, and adds any env.action_masks to `info`."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.masks = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+        self.has_masks = env.has_wrapper_attr("action_masks")
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         try:
@@ -1184,18 +1209,19 @@ class _Checked(gym.Wrapper):
         if not isinstance(reward, float):
             reward = float(_numbers(reward, (), "reward").item())
         if type(terminated) is not bool or type(truncated) is not bool:
-            terminated = bool(_numbers(terminated, (), "flag `terminated`"))
-            truncated = bool(_numbers(truncated, (), "flag `truncated`"))
-        return obs, reward, terminated, truncated, info if terminated else self.with_mask(info)
+            flags = (0 if x is None else x for x in (terminated, truncated))
+            terminated, truncated = (bool(_numbers(x, (), "flag of an ending")) for x in flags)
+        return obs, reward, terminated, truncated, self.with_mask(info)
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
-        whole = isinstance(result, tuple | list) and len(result) == size
-        if not (whole and isinstance(result[-1], dict | None)):
+        whole = isinstance(result, (tuple, list)) and len(result) == size
+        if not (whole and (result[-1] is None or isinstance(result[-1], dict))):
             raise RunError(_OLD_GYM)
-        return *result[:-1], result[-1] or {}
+        return result
 
     def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        return info | {"action_masks": self.masks()} if callable(self.masks) else info
+        masks = self.env.get_wrapper_attr("action_masks") if self.has_masks else None
+        return info or {} if masks is None else {**(info or {}), "action_masks": masks}
 
 
 _OLD_GYM = (
@@ -1205,9 +1231,9 @@ _OLD_GYM = (
 
 
 def _find_mask(obs: Any, info: dict[str, Any]) -> Any:
-    """The action mask, from wherever the environment put it, or None."""
+    """The action mask, or the method that gives it, from wherever the environment has it."""
     mask = info.get("action_mask")
-    if mask is None and isinstance(obs, dict):
+    if mask is None and type(obs) is not np.ndarray and isinstance(obs, Mapping):
         mask = obs.get("action_mask")
     return info.get("action_masks") if mask is None else mask
 
@@ -1230,7 +1256,7 @@ def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.nd
     """Check what `learn` was given, and reset the environments."""
     check_settings(args)
     _check_budget(args)
-    restarts = getattr(envs, "autoreset_mode", None)
+    restarts = getattr(envs.unwrapped, "autoreset_mode", None)
     if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
         raise RunError("learn takes environments from vectorise, made with the same num_envs.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
@@ -1274,12 +1300,12 @@ def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     return obs, info, reward, next_obs, terminated, ended
 
 
-def _check_observations(envs: VectorEnv, obs: np.ndarray, info: dict[str, Any]) -> None:
-    if not np.abs(obs).max() < 2**24:
+def _check_observations(owner: Any, obs: np.ndarray, info: dict[str, Any]) -> None:
+    if not np.abs(obs).max() < 1e6:
         check_finite("observation", obs)
-        _say_once(envs, "Observations pass 16 million, where float32 drops units. Shift or scale.")
+        _say_once(owner, "Observations pass a million, and float32 keeps 7 digits. Centre them.")
     if "unused_mask" in info:
-        _say_once(envs, _UNUSED_MASK)
+        _say_once(owner, _UNUSED_MASK)
 
 
 class RunError(ValueError):
@@ -1373,6 +1399,7 @@ import threading
 import time
 import traceback
 import zipfile
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -1382,6 +1409,7 @@ import cloudpickle
 import filelock
 import psutil
 import tyro
+from gymnasium.vector.utils import CloudpickleWrapper
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
@@ -1493,22 +1521,24 @@ class Workers(VectorEnv):
 
     def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
         self.num_envs, self.workers = args.num_envs, []
+        self.own: list[VectorEnv] = []
         count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
         self.shares = np.array_split(range(args.num_envs), count)
         for share in self.shares if args.async_envs else self.shares[:-1]:
             pipe, far_end = multiprocessing.Pipe()
-            job = (
-                gym.vector.utils.CloudpickleWrapper(make),
-                len(share),
-                random.getrandbits(31),
-                far_end,
-            )
+            job = CloudpickleWrapper(make), len(share), random.getrandbits(31), far_end
             process = multiprocessing.Process(target=_work, args=job, daemon=True)
             process.start()
             self.workers.append((process, pipe))
-        self.own = [] if args.async_envs else [_side_by_side(make, len(self.shares[-1]))]
+        try:
+            self.own += [] if args.async_envs else [_SideBySide(make, len(self.shares[-1]))]
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if not isinstance(seed, list):
+            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
         return self.call("reset", [{"seed": [seed[i] for i in share]} for share in self.shares])
 
     def step(self, actions: Any) -> Any:
@@ -1524,9 +1554,8 @@ class Workers(VectorEnv):
         joined: dict[str, np.ndarray] = {}
         for share, info in zip(self.shares, infos, strict=True):
             for key, x in info.items():
-                if key != "final_info":
-                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
-                    joined.setdefault(key, blank)[share] = x
+                blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
+                joined.setdefault(key, blank)[share] = x
         return *map(np.concatenate, columns), joined
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -1546,11 +1575,13 @@ def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None
     """The life of a worker. It leaves Ctrl-C to the trainer, and ends if the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # So that a simulator may start processes.
     trainer: Any = multiprocessing.parent_process()
     threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
+    torch.set_num_threads(1)  # More would hang in a forked process.
     seed_everything(seed)
     try:
-        with closing(_side_by_side(make, count)) as envs:
+        with closing(_SideBySide(make, count)) as envs:
             for method, keywords in iter(pipe.recv, None):
                 pipe.send(getattr(envs, method)(**keywords))
     except BaseException as error:
@@ -1569,8 +1600,8 @@ def _receive(process: Any, pipe: Any) -> Any:
         while process.is_alive() and not pipe.poll(1):
             pass
         answer = pipe.recv() if pipe.poll() else None
-    if isinstance(answer, Exception):
-        raise answer
+    if isinstance(answer, Exception):  # A class of __main__ may arrive as a twin of itself.
+        raise RunError(*answer.args) if type(answer).__name__ == "RunError" else answer
     if answer is None:
         process.join(1)
         raise RunError(
@@ -1594,7 +1625,8 @@ def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
 
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
         for number in numbers:
-            handlers[number] = signal.signal(number, hold)
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -1629,7 +1661,7 @@ class Run(ExitStack):
         try:
             self.device = torch.device(auto_device if args.device == "auto" else args.device)
             torch.zeros(1, device=self.device).item()
-        except (RuntimeError, AssertionError, ImportError):
+        except (RuntimeError, AssertionError, ImportError, TypeError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
         self.rng = np.random.default_rng([args.seed, self.steps])
@@ -1740,9 +1772,10 @@ class Run(ExitStack):
             self.steps += len(reward_t)
             events = list(self.scoreboard.record(reward_t, ended_t))
             # TensorBoard shows one point a step, so episodes that end together get one each.
-            for i, (tag, value) in enumerate(events):
-                later = sum(other == tag for other, _ in events[i + 1 :])
-                self.writer.add_scalar(tag, value, self.steps - later)
+            left = Counter(tag for tag, _ in events)
+            for tag, value in events:
+                left[tag] -= 1
+                self.writer.add_scalar(tag, value, self.steps - left[tag])
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1838,8 +1871,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of this script, in today's format."""
     try:
-        with path.open("rb") as file:
-            data = io.BytesIO(file.read())
+        data = io.BytesIO(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise RunError(f"there is no {path}. Give the folder of a run.") from None
     except OSError as error:
@@ -1873,8 +1905,9 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
             "Check the spelling, or use the copy of the script that made the run."
         )
     check_settings(args := Args(**settings))
-    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
-    return replace(args, env_kwargs=env_kwargs), checkpoint
+    if args.env_id == checkpoint["settings"]["env_id"]:  # Another task has options of its own.
+        args = replace(args, env_kwargs=checkpoint["settings"]["env_kwargs"] | args.env_kwargs)
+    return args, checkpoint
 
 
 def _announce_import(env_id: str, run_dir: str | Path) -> None:
@@ -1895,7 +1928,7 @@ def _announce_import(env_id: str, run_dir: str | Path) -> None:
 
 
 def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
-    for name, value in plain_settings(args).items():
+    for name, value in vars(args).items():
         if name in names and value != checkpoint["settings"].get(name, value):
             raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
@@ -1910,7 +1943,7 @@ def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    free = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
     _refuse_changes(args, checkpoint, vars(args).keys() - free)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
@@ -1921,7 +1954,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
     fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
-    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    _refuse_changes(args, checkpoint, fixed)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
@@ -2081,14 +2114,16 @@ def run_command() -> None:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
         raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
+    env_kwargs = {}
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, now with the run's settings as their defaults. An id that stays
         # empty was not typed.
-        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
-        command = parse(default=Command(saved))
-    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+        saved, _ = read_checkpoint(folder)
+        command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
+        env_kwargs = saved.env_kwargs
+    args = replace(command.args, env_kwargs=env_kwargs | parse_env_kwargs(command.env_kwargs))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:

@@ -31,6 +31,8 @@ own, copy all above "Plumbing", and loop over `learn`.
 
 Shapes: K agents, N environments in all (agent k has the k-th N / K of them), B samples,
 D observation features, A action dimensions, P weights of one agent.
+The K agents' networks run as one (`TeamMLP`), so every weight starts with the dimension K.
+The slow copies are the paper's target policies, hence `target_actor`.
 """
 
 import math
@@ -53,7 +55,7 @@ from torch import Tensor, nn
 
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
-# Kinds of setting, each with the rule that check_settings holds it to.
+# Kinds of setting, each with the rule that check_settings holds it to. You can skip them.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
@@ -130,15 +132,15 @@ def learn(
 
     Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
     """
-    actor_weights, critic_weights = _sort_weights(team)
+    actor_weights, critic_weights = _sort_weights(team)  # The temperature is among the critics'.
     actor_adam = TeamAdam(actor_weights, args.learning_rate)
     critic_adam = TeamAdam(critic_weights, args.learning_rate)
     if keep:
         keep(actor_adam=actor_adam, critic_adam=critic_adam)
     fast_update = compiled(update, _device(team)) if args.compile else update
     replay, scores = Replay(team, args), TeamScoreboard(team, args.num_envs)
-    obs, _ = _begin(team, envs, args, steps)
-    # A team that has played in an earlier run knows better than to act at random.
+    obs, _ = _begin(team, envs, args, steps)  # Checks the settings, and resets the environments.
+    # Act at random at first, unless the team comes trained: then its normaliser has seen data.
     random_until = 0 if steps == 0 and team.normaliser.count else args.learning_starts
     losses: dict[str, Tensor] = {}
     recent, updates = [], 0
@@ -155,12 +157,13 @@ def learn(
         replay.add(obs, action, reward, next_obs, terminated)
         obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
 
-        # 2. Update. Checkpoints hold no replay, so a resumed run too waits for it to fill.
+        # 2. Update, at update_rate times a step once the replay holds learning_starts steps.
+        # Checkpoints hold no replay, so a resumed run waits for that too.
         collected = team.size * replay.added
         while updates < int(args.update_rate * (collected - args.learning_starts)):
             batch = replay.sample(args.batch_size, args.share)
             noise = torch.randn(2, *batch.action.shape, device=_device(team))
-            with _mode(team, training=True):
+            with _mode(team, training=True):  # This matters only if you add dropout.
                 losses = fast_update(team, actor_adam, critic_adam, batch, noise, args)
             updates += 1
 
@@ -178,9 +181,7 @@ def learn(
 class Batch(NamedTuple):
     """Samples to learn from, in one row for each agent."""
 
-    obs: (
-        Tensor  # (K, B, D), raw. The statistics move on, so the networks normalise it as they read.
-    )
+    obs: Tensor  # (K, B, D), raw: the networks normalise it, by the latest statistics.
     action: Tensor  # (K, B, A), from -1 to 1 whatever the environment's bounds.
     reward: Tensor  # (K, B)
     next_obs: Tensor  # (K, B, D)
@@ -205,7 +206,10 @@ class Replay:
             self.added += 1
 
     def sample(self, batch_size: int, share: str) -> Batch:
-        """Collaborative exploration: a batch for each agent, drawn evenly from all the buffers."""
+        """Collaborative exploration: a batch for each agent, drawn evenly from all the buffers.
+
+        With share="batch" all the rows are alike, which `compute_losses` relies on.
+        """
         agents, capacity, _ = self.data.shape
         draws, device = 1 if share == "batch" else agents, self.data.device
         # The buffers give samples in turn. Where K does not divide B, a random start keeps it fair.
@@ -236,6 +240,7 @@ def update(
     actor_adam.step(grad)
     critic_adam.step(critic_grad)
 
+    # The delayed update.
     follow(team.target_critics, team.critics, args.tau)
     if args.diversity:
         follow(team.target_actor, team.actor, args.tau)
@@ -243,7 +248,11 @@ def update(
 
 
 def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
-    """Each agent's losses (K,), and numbers to log. noise (2, K, B, A) draws the two actions."""
+    """Each agent's losses (K,), and numbers to log. noise (2, K, B, A) draws a' and a_new.
+
+    critics:  (Q(s, a) - y)^2,  y = reward + gamma * (min Q_slow(s', a') - alpha * ln pi(a'|s'))
+    actor:    alpha * ln pi(a_new|s) - min(Q1, Q2)(s, a_new)
+    """
     obs, action, reward, next_obs, terminated = batch
     alpha = team.log_alpha.detach().exp()  # (K, 1)
     target_entropy = args.target_entropy * team.to_env.size
@@ -253,15 +262,17 @@ def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dic
         next_action, next_log_prob = team.policy(next_obs).draw(noise[0])
         # The smaller of two estimates, because the actor seeks out whatever one critic overrates.
         next_q = team.target_critics.q(next_obs, next_action).amin(0)
-        target = td_target(reward, next_q - alpha * next_log_prob, terminated, args.gamma)
+        y = td_target(reward, next_q - alpha * next_log_prob, terminated, args.gamma)
     q = team.critics.q(obs, action)  # (2, K, B)
+    critic_loss = (q - y).square().mean(-1).sum(0)
 
     # The actor learns through the critics, from the action that it would take now.
     policy = team.policy(obs)
     new_action, log_prob = policy.draw(noise[1])
+    actor_loss = (alpha * log_prob - team.critics.q(obs, new_action).amin(0)).mean(-1)
     losses = {
-        "qf_loss": (q - target).square().mean(-1).sum(0),
-        "actor_loss": (alpha * log_prob - team.critics.q(obs, new_action).amin(0)).mean(-1),
+        "qf_loss": critic_loss,
+        "actor_loss": actor_loss,
         "alpha_loss": temperature_loss(team.log_alpha, log_prob, target_entropy),
         "qf1_values": q[0].mean(-1),
         "entropy": -log_prob.mean(-1),
@@ -271,19 +282,19 @@ def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dic
         return losses
 
     # The same again, with diversity for the reward and a single critic. The entropy bonus stays in,
-    # to hold this objective back from driving the actions to their bounds.
+    # as in the authors' code, which keeps this objective from driving actions to their bounds.
     with torch.no_grad():
         states = obs[:1] if args.share == "batch" else obs  # A shared batch needs one look only.
         # (K learners, B, A) against (K copies, 1 or K learners, B, A) -> (K, B)
         diversity = diversity_reward(policy.centre(), team.target_actions(states))
         next_q = team.target_critics.q_diversity(next_obs, next_action)
-        target = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
+        y = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
     # Ours, not the paper's: the actor's diversity gradient may come from a few samples only. Their
     # noise lengthens it, and fusion divides by that length, which acts like a smaller weight.
     few = slice(args.diversity_batch_size)
     new_q = team.critics.q_diversity(obs[:, few], new_action[:, few])
     return losses | {
-        "diversity_qf_loss": (team.critics.q_diversity(obs, action) - target).square().mean(-1),
+        "diversity_qf_loss": (team.critics.q_diversity(obs, action) - y).square().mean(-1),
         "diversity_loss": (alpha * log_prob[:, few] - new_q).mean(-1),
         "diversity": diversity.mean(-1),
     }
@@ -371,6 +382,7 @@ class Team(nn.Module):
         return SquashedGaussian(mean, log_std.clamp(-20, 2))
 
     def forward(self, obs: Tensor) -> Any:
+        """For _slow_policy, which runs this with the slow copies' weights."""
         return self.policy(obs)
 
     def target_actions(self, obs: Tensor) -> Tensor:
@@ -782,7 +794,7 @@ class Features:
 
 def _flatten(space: gym.Space, obs: Any) -> Any:
     """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
-    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+    if isinstance(space, (gym.spaces.Box, gym.spaces.MultiBinary)):
         return _numbers(obs, space.shape, "observation")
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         values = _numbers(obs, space.shape or (), "observation").ravel()
@@ -807,6 +819,8 @@ def _flatten(space: gym.Space, obs: Any) -> Any:
 
 def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     """The value as an array of this shape, give or take dimensions of size 1."""
+    if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
+        return value
     try:
         x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
         x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
@@ -826,7 +840,7 @@ def _misfit(name: str, rule: str, value: Any) -> "RunError":
 
 def _see(agent: Agent, obs: Any) -> Tensor:
     """The features (D,) of one raw observation."""
-    check_finite("observation", features := agent.features(obs))
+    _check_observations(agent, features := agent.features(obs), {})
     return torch.as_tensor(features, device=_device(agent))
 
 
@@ -872,16 +886,31 @@ def vectorise(
         if spread:
             return spread(wrapped, args)
         print("All environments stay in this process, as vectorise was given no spread=Workers.")
-    return _side_by_side(wrapped, args.num_envs)
+    return _SideBySide(wrapped, args.num_envs)
 
 
-def _side_by_side(make: Callable[[], gym.Env], count: int) -> VectorEnv:
+class _SideBySide(gym.vector.SyncVectorEnv):
     """Environments that step together, and restart by themselves."""
-    # The default mode spends a step on each restart, a fake transition that would be learned from.
-    envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
-    if len({id(env.unwrapped) for env in envs.envs}) < count:
-        raise RunError("the environments are one instance. Make a new one each time, or use one.")
-    return envs
+
+    def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
+        # The default mode spends a step on each restart: a fake transition, to be learned from.
+        super().__init__([make] * count, autoreset_mode="SameStep")
+        if len({id(env.unwrapped) for env in self.envs}) < count:
+            raise RunError("the environments are one instance. Make each anew, or use only one.")
+
+    def step(self, actions: Any) -> Any:
+        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        rows = []
+        info: dict[str, Any] = {}
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, own_info = env.step(actions[i])
+            if terminated or truncated:
+                self._add_info(info, {"final_obs": obs}, i)
+                obs, own_info = env.reset()
+            if own_info:
+                self._add_info(info, own_info, i)
+            rows.append((obs, reward, terminated, truncated))
+        return *map(np.array, zip(*rows, strict=True)), info
 
 
 class FlatEnv(gym.Wrapper):
@@ -911,11 +940,11 @@ def _checked(env: gym.Env) -> gym.Env:
 
 
 class _Checked(gym.Wrapper):
-    """Checks the form of what reset and step give, and adds any env.action_masks() to `info`."""
+    """Checks the form of what reset and step give, and adds any env.action_masks to `info`."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.masks = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+        self.has_masks = env.has_wrapper_attr("action_masks")
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         try:
@@ -931,18 +960,19 @@ class _Checked(gym.Wrapper):
         if not isinstance(reward, float):
             reward = float(_numbers(reward, (), "reward").item())
         if type(terminated) is not bool or type(truncated) is not bool:
-            terminated = bool(_numbers(terminated, (), "flag `terminated`"))
-            truncated = bool(_numbers(truncated, (), "flag `truncated`"))
-        return obs, reward, terminated, truncated, info if terminated else self.with_mask(info)
+            flags = (0 if x is None else x for x in (terminated, truncated))
+            terminated, truncated = (bool(_numbers(x, (), "flag of an ending")) for x in flags)
+        return obs, reward, terminated, truncated, self.with_mask(info)
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
-        whole = isinstance(result, tuple | list) and len(result) == size
-        if not (whole and isinstance(result[-1], dict | None)):
+        whole = isinstance(result, (tuple, list)) and len(result) == size
+        if not (whole and (result[-1] is None or isinstance(result[-1], dict))):
             raise RunError(_OLD_GYM)
-        return *result[:-1], result[-1] or {}
+        return result
 
     def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        return info | {"action_masks": self.masks()} if callable(self.masks) else info
+        masks = self.env.get_wrapper_attr("action_masks") if self.has_masks else None
+        return info or {} if masks is None else {**(info or {}), "action_masks": masks}
 
 
 _OLD_GYM = (
@@ -952,9 +982,9 @@ _OLD_GYM = (
 
 
 def _find_mask(obs: Any, info: dict[str, Any]) -> Any:
-    """The action mask, from wherever the environment put it, or None."""
+    """The action mask, or the method that gives it, from wherever the environment has it."""
     mask = info.get("action_mask")
-    if mask is None and isinstance(obs, dict):
+    if mask is None and type(obs) is not np.ndarray and isinstance(obs, Mapping):
         mask = obs.get("action_mask")
     return info.get("action_masks") if mask is None else mask
 
@@ -977,7 +1007,7 @@ def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.nd
     """Check what `learn` was given, and reset the environments."""
     check_settings(args)
     _check_budget(args)
-    restarts = getattr(envs, "autoreset_mode", None)
+    restarts = getattr(envs.unwrapped, "autoreset_mode", None)
     if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
         raise RunError("learn takes environments from vectorise, made with the same num_envs.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
@@ -1021,12 +1051,12 @@ def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     return obs, info, reward, next_obs, terminated, ended
 
 
-def _check_observations(envs: VectorEnv, obs: np.ndarray, info: dict[str, Any]) -> None:
-    if not np.abs(obs).max() < 2**24:
+def _check_observations(owner: Any, obs: np.ndarray, info: dict[str, Any]) -> None:
+    if not np.abs(obs).max() < 1e6:
         check_finite("observation", obs)
-        _say_once(envs, "Observations pass 16 million, where float32 drops units. Shift or scale.")
+        _say_once(owner, "Observations pass a million, and float32 keeps 7 digits. Centre them.")
     if "unused_mask" in info:
-        _say_once(envs, _UNUSED_MASK)
+        _say_once(owner, _UNUSED_MASK)
 
 
 class RunError(ValueError):
@@ -1122,6 +1152,7 @@ import threading
 import time
 import traceback
 import zipfile
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -1131,6 +1162,7 @@ import cloudpickle
 import filelock
 import psutil
 import tyro
+from gymnasium.vector.utils import CloudpickleWrapper
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
@@ -1146,6 +1178,8 @@ _SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest(
 
 def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
     """Train a team. Returns it, and the results that the run's result.json holds."""
+    if checkpoint:  # The saved team fits only the observations that it learned from.
+        args = replace(args, norm_obs=checkpoint["settings"].get("norm_obs", False))
     with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
         check_team(args)
         check_budget(args, run.steps)
@@ -1237,22 +1271,24 @@ class Workers(VectorEnv):
 
     def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
         self.num_envs, self.workers = args.num_envs, []
+        self.own: list[VectorEnv] = []
         count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
         self.shares = np.array_split(range(args.num_envs), count)
         for share in self.shares if args.async_envs else self.shares[:-1]:
             pipe, far_end = multiprocessing.Pipe()
-            job = (
-                gym.vector.utils.CloudpickleWrapper(make),
-                len(share),
-                random.getrandbits(31),
-                far_end,
-            )
+            job = CloudpickleWrapper(make), len(share), random.getrandbits(31), far_end
             process = multiprocessing.Process(target=_work, args=job, daemon=True)
             process.start()
             self.workers.append((process, pipe))
-        self.own = [] if args.async_envs else [_side_by_side(make, len(self.shares[-1]))]
+        try:
+            self.own += [] if args.async_envs else [_SideBySide(make, len(self.shares[-1]))]
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if not isinstance(seed, list):
+            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
         return self.call("reset", [{"seed": [seed[i] for i in share]} for share in self.shares])
 
     def step(self, actions: Any) -> Any:
@@ -1268,9 +1304,8 @@ class Workers(VectorEnv):
         joined: dict[str, np.ndarray] = {}
         for share, info in zip(self.shares, infos, strict=True):
             for key, x in info.items():
-                if key != "final_info":
-                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
-                    joined.setdefault(key, blank)[share] = x
+                blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
+                joined.setdefault(key, blank)[share] = x
         return *map(np.concatenate, columns), joined
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -1290,11 +1325,13 @@ def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None
     """The life of a worker. It leaves Ctrl-C to the trainer, and ends if the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # So that a simulator may start processes.
     trainer: Any = multiprocessing.parent_process()
     threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
+    torch.set_num_threads(1)  # More would hang in a forked process.
     seed_everything(seed)
     try:
-        with closing(_side_by_side(make, count)) as envs:
+        with closing(_SideBySide(make, count)) as envs:
             for method, keywords in iter(pipe.recv, None):
                 pipe.send(getattr(envs, method)(**keywords))
     except BaseException as error:
@@ -1313,8 +1350,8 @@ def _receive(process: Any, pipe: Any) -> Any:
         while process.is_alive() and not pipe.poll(1):
             pass
         answer = pipe.recv() if pipe.poll() else None
-    if isinstance(answer, Exception):
-        raise answer
+    if isinstance(answer, Exception):  # A class of __main__ may arrive as a twin of itself.
+        raise RunError(*answer.args) if type(answer).__name__ == "RunError" else answer
     if answer is None:
         process.join(1)
         raise RunError(
@@ -1338,7 +1375,8 @@ def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
 
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
         for number in numbers:
-            handlers[number] = signal.signal(number, hold)
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -1373,7 +1411,7 @@ class Run(ExitStack):
         try:
             self.device = torch.device(auto_device if args.device == "auto" else args.device)
             torch.zeros(1, device=self.device).item()
-        except (RuntimeError, AssertionError, ImportError):
+        except (RuntimeError, AssertionError, ImportError, TypeError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
         self.rng = np.random.default_rng([args.seed, self.steps])
@@ -1484,9 +1522,10 @@ class Run(ExitStack):
             self.steps += len(reward_t)
             events = list(self.scoreboard.record(reward_t, ended_t))
             # TensorBoard shows one point a step, so episodes that end together get one each.
-            for i, (tag, value) in enumerate(events):
-                later = sum(other == tag for other, _ in events[i + 1 :])
-                self.writer.add_scalar(tag, value, self.steps - later)
+            left = Counter(tag for tag, _ in events)
+            for tag, value in events:
+                left[tag] -= 1
+                self.writer.add_scalar(tag, value, self.steps - left[tag])
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1582,8 +1621,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of this script, in today's format."""
     try:
-        with path.open("rb") as file:
-            data = io.BytesIO(file.read())
+        data = io.BytesIO(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise RunError(f"there is no {path}. Give the folder of a run.") from None
     except OSError as error:
@@ -1617,8 +1655,9 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
             "Check the spelling, or use the copy of the script that made the run."
         )
     check_settings(args := Args(**settings))
-    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
-    return replace(args, env_kwargs=env_kwargs), checkpoint
+    if args.env_id == checkpoint["settings"]["env_id"]:  # Another task has options of its own.
+        args = replace(args, env_kwargs=checkpoint["settings"]["env_kwargs"] | args.env_kwargs)
+    return args, checkpoint
 
 
 def _announce_import(env_id: str, run_dir: str | Path) -> None:
@@ -1639,7 +1678,7 @@ def _announce_import(env_id: str, run_dir: str | Path) -> None:
 
 
 def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
-    for name, value in plain_settings(args).items():
+    for name, value in vars(args).items():
         if name in names and value != checkpoint["settings"].get(name, value):
             raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
@@ -1654,7 +1693,7 @@ def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    free = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
     _refuse_changes(args, checkpoint, vars(args).keys() - free)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
@@ -1665,7 +1704,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
     fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
-    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    _refuse_changes(args, checkpoint, fixed)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
@@ -1825,14 +1864,16 @@ def run_command() -> None:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
         raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
+    env_kwargs = {}
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, now with the run's settings as their defaults. An id that stays
         # empty was not typed.
-        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
-        command = parse(default=Command(saved))
-    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+        saved, _ = read_checkpoint(folder)
+        command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
+        env_kwargs = saved.env_kwargs
+    args = replace(command.args, env_kwargs=env_kwargs | parse_env_kwargs(command.env_kwargs))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:

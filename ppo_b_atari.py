@@ -49,7 +49,7 @@ from torch import Tensor, nn
 CORES = torch.get_num_threads()
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
-# Kinds of setting, each with the rule that check_settings holds it to.
+# Kinds of setting, each with the rule that check_settings holds it to. You can skip them.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
@@ -124,7 +124,7 @@ def learn(
     fast_update = compiled(update, _device(agent)) if args.compile else update
     alpha = torch.ones((), device=_device(agent))  # The paper's schedule, from 1 down to 0.
     scores = Scoreboard(args.num_envs)
-    obs, info = _begin(agent, envs, args, steps)
+    obs, info = _begin(agent, envs, args, steps)  # Checks the settings, and resets.
     lives = info["lives"]
 
     for iteration in range(steps // args.batch_size, args.num_iterations):
@@ -140,7 +140,7 @@ def learn(
         batch = estimate(rollout, args)
 
         # 3. Update, on every sample once in each epoch.
-        with _mode(agent, training=True):
+        with _mode(agent, training=True):  # This matters only if you add dropout.
             for _ in range(args.update_epochs):
                 order, reports = torch.randperm(args.batch_size, device=_device(agent)), []
                 for rows in order.tensor_split(args.num_minibatches):
@@ -188,7 +188,7 @@ def collect(
         seen, lives = agent.see(obs), info["lives"]
         new_policy, new_value = agent(seen)
         next_value = new_value.clone()
-        if truncated.any():  # There, obs belongs to the next game, and the last frames are apart.
+        if truncated.any():  # There, obs is the next game's, and the true last frames are in info.
             next_value[truncated] = agent(agent.see(info["final_obs"][truncated]))[1]
         outcome = (torch.as_tensor(x, device=seen.device) for x in (score, died, game_over))
         steps.append((action, policy.logits, value, next_value, *outcome))
@@ -236,15 +236,15 @@ def gae(
 ) -> Tensor:
     """Generalised advantage estimate: how much better each action did than the critic expected.
 
-    delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
-    adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
+    error_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
+    adv_t   = error_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
     V is the critic's prediction and s' the next state. `terminated` says that the task itself
     ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
-    delta = reward + gamma * ~terminated * next_value - value
-    adv, carry = list(delta), list(gamma * lam * ~ended)  # Lists index faster than tensors.
+    error = reward + gamma * ~terminated * next_value - value
+    adv, carry = list(error), list(gamma * lam * ~ended)  # Lists index faster than tensors.
     for t in reversed(range(len(adv) - 1)):
         adv[t] = adv[t] + carry[t] * adv[t + 1]
     return torch.stack(adv)
@@ -259,7 +259,7 @@ def update(
     """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
     minibatch = Batch(*(x.index_select(0, rows) for x in batch))
     loss, numbers = compute_loss(agent, minibatch, alpha, args)
-    grad = adam.gradient(loss)  # For all the weights, as one vector.
+    grad = adam.gradient(loss)  # Our Adam takes the gradient of all the weights as one vector.
     adam.step(clip_norm(grad, args.max_grad_norm))
     return {name: x.detach() for name, x in numbers.items()}
 
@@ -275,10 +275,9 @@ def compute_loss(
     old = type(policy)(batch.old_logits)
     log_prob = policy.log_prob(batch.action)  # (B,)
     ratio = probability_ratio(log_prob, batch.old_log_prob)
-    if (
-        args.objective == "kl-barrier"
-    ):  # KL(pi || pi_old), the reverse of PPO's usual order: eq. 14.
-        distance = policy.kl(old)
+    # The distance that the barrier bounds. With the clip, it is only logged.
+    if args.objective == "kl-barrier":
+        distance = policy.kl(old)  # Equation 14: KL(pi || pi_old), the reverse of PPO's order.
     else:
         distance = root_distance(log_prob, batch.old_log_prob)  # Equation 15.
     entropy = policy.entropy().mean()
@@ -317,6 +316,7 @@ def probability_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
 
 def root_distance(log_p: Tensor, log_q: Tensor) -> Tensor:
     """(sqrt(p) - sqrt(q))^2, from the logarithms of two probabilities or densities."""
+    # sqrt(p) = exp(ln p / 2), and safe_exp is exp except where that would overflow or vanish.
     return (safe_exp(log_p / 2) - safe_exp(log_q / 2)).square()
 
 
@@ -647,9 +647,10 @@ def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorE
             "For other environments, use ppo_b_mujoco.py or ppo_discrete.py."
         )
     # Below these, the emulator crashes or stands still, or the picture is too small for the CNN.
-    for key, least in {"frameskip": 1, "stack_num": 1, "img_height": 36, "img_width": 36}.items():
-        if args.env_kwargs.get(key, least) not in range(least, 1000):
-            raise RunError(f"--env-kwargs {key} must be a whole number from {least} to 999.")
+    floors = {"frameskip": 1, "stack_num": 1, "img_height": 36, "img_width": 36}
+    for key, least in (floors | {"max_num_frames_per_episode": 1}).items():
+        if not (isinstance(x := args.env_kwargs.get(key, least), Integral) and int(x) >= least):
+            raise RunError(f"--env-kwargs {key} must be a whole number from {least} up.")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     try:
         return ale_py.AtariVectorEnv(
@@ -772,11 +773,6 @@ def diverged(step: int) -> RunError:
     )
 
 
-def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
-
-
 # ---- Plumbing: run folders, checkpoints, evaluation and the command line -------------------------
 # Nothing above needs any of this, so its imports stand here.
 # ruff: noqa: E402
@@ -793,6 +789,7 @@ import textwrap
 import threading
 import time
 import zipfile
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -858,6 +855,11 @@ def check_memory(size: float, what: str) -> None:
         )
 
 
+def check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
+
+
 def seed_everything(seed: int) -> None:
     """Torch's generator is for the agent. The other two are for environments that rely on them."""
     torch.manual_seed(seed)
@@ -879,7 +881,8 @@ def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
 
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
         for number in numbers:
-            handlers[number] = signal.signal(number, hold)
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -914,7 +917,7 @@ class Run(ExitStack):
         try:
             self.device = torch.device(auto_device if args.device == "auto" else args.device)
             torch.zeros(1, device=self.device).item()
-        except (RuntimeError, AssertionError, ImportError):
+        except (RuntimeError, AssertionError, ImportError, TypeError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
         self.rng = np.random.default_rng([args.seed, self.steps])
@@ -1025,9 +1028,10 @@ class Run(ExitStack):
             self.steps += len(reward_t)
             events = list(self.scoreboard.record(reward_t, ended_t))
             # TensorBoard shows one point a step, so episodes that end together get one each.
-            for i, (tag, value) in enumerate(events):
-                later = sum(other == tag for other, _ in events[i + 1 :])
-                self.writer.add_scalar(tag, value, self.steps - later)
+            left = Counter(tag for tag, _ in events)
+            for tag, value in events:
+                left[tag] -= 1
+                self.writer.add_scalar(tag, value, self.steps - left[tag])
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1123,8 +1127,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of this script, in today's format."""
     try:
-        with path.open("rb") as file:
-            data = io.BytesIO(file.read())
+        data = io.BytesIO(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise RunError(f"there is no {path}. Give the folder of a run.") from None
     except OSError as error:
@@ -1158,8 +1161,9 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
             "Check the spelling, or use the copy of the script that made the run."
         )
     check_settings(args := Args(**settings))
-    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
-    return replace(args, env_kwargs=env_kwargs), checkpoint
+    if args.env_id == checkpoint["settings"]["env_id"]:  # Another task has options of its own.
+        args = replace(args, env_kwargs=checkpoint["settings"]["env_kwargs"] | args.env_kwargs)
+    return args, checkpoint
 
 
 def _announce_import(env_id: str, run_dir: str | Path) -> None:
@@ -1180,7 +1184,7 @@ def _announce_import(env_id: str, run_dir: str | Path) -> None:
 
 
 def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
-    for name, value in plain_settings(args).items():
+    for name, value in vars(args).items():
         if name in names and value != checkpoint["settings"].get(name, value):
             raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
@@ -1195,7 +1199,7 @@ def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    free = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
     _refuse_changes(args, checkpoint, vars(args).keys() - free)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
@@ -1206,7 +1210,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
     fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
-    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    _refuse_changes(args, checkpoint, fixed)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
@@ -1353,14 +1357,16 @@ def run_command() -> None:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
         raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
+    env_kwargs = {}
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, now with the run's settings as their defaults. An id that stays
         # empty was not typed.
-        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
-        command = parse(default=Command(saved))
-    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+        saved, _ = read_checkpoint(folder)
+        command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
+        env_kwargs = saved.env_kwargs
+    args = replace(command.args, env_kwargs=env_kwargs | parse_env_kwargs(command.env_kwargs))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:

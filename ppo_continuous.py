@@ -27,6 +27,8 @@ own, copy all above "Plumbing", and loop over `learn`.
 Shapes: T rollout steps, N environments, B samples, D observation features, A action dimensions.
 """
 
+import dis
+import functools
 import math
 import os
 import shutil
@@ -44,7 +46,7 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-# Kinds of setting, each with the rule that check_settings holds it to.
+# Kinds of setting, each with the rule that check_settings holds it to. You can skip them.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
 Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
 Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
@@ -125,14 +127,14 @@ def learn(
         keep(adam=adam, reward_scaler=scale_rewards)
     fast_update = compiled(update, _device(agent)) if args.compile else update
     scores = Scoreboard(args.num_envs)
-    obs, _ = _begin(agent, envs, args, steps)
+    obs, _ = _begin(agent, envs, args, steps)  # Checks the settings, and resets the environments.
 
     for iteration in range(steps // args.batch_size, args.num_iterations):
         lr = args.learning_rate * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
         _set_learning_rate(adam, lr)
 
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
-        raw, obs = collect(agent, envs, obs, args.num_steps)
+        raw, obs = collect(agent, envs, obs, args.num_steps, fast=args.compile)
         rollout = raw._replace(
             obs=agent.normaliser(raw.obs),
             next_obs=agent.normaliser(raw.next_obs),
@@ -148,7 +150,7 @@ def learn(
 
             # 3. Update, on every sample once.
             order = torch.randperm(args.batch_size, device=_device(agent))
-            with _mode(agent, training=True):
+            with _mode(agent, training=True):  # This matters only if you add dropout.
                 for rows in order.tensor_split(args.num_minibatches):
                     fast_update(agent, adam, batch, rows, args)
 
@@ -169,7 +171,7 @@ class Rollout(NamedTuple):
     """What happened in T steps of N environments."""
 
     obs: Tensor  # (T, N, D)
-    action: Tensor  # (T, N, A), as sampled: log-probabilities need the action before its clipping.
+    action: Tensor  # (T, N, A), as sampled, before `to_env` scales it and cuts it to the bounds.
     reward: Tensor  # (T, N)
     next_obs: Tensor  # (T, N, D)
     terminated: Tensor  # (T, N): the task itself ended, so nothing more can be earned.
@@ -178,19 +180,22 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect(
-    agent: "Agent", envs: VectorEnv, obs: np.ndarray, num_steps: int
+    agent: "Agent", envs: VectorEnv, obs: np.ndarray, num_steps: int, fast: bool = False
 ) -> tuple[Rollout, np.ndarray]:
     """Play on from `obs`. Returns the rollout, and the observations that the next starts from."""
-    device, steps = _device(agent), []
+
     # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
+    def sample(obs: Tensor) -> Tensor:
+        return agent.policy(agent.normaliser(obs)).sample()
+
+    choose, steps = _on_arrays(sample, _device(agent), fast), []
     for _ in range(num_steps):
-        policy = agent.policy(agent.normaliser(torch.as_tensor(obs, device=device)))
-        action = policy.sample().cpu().numpy()  # (N, A)
+        action = choose(obs)  # (N, A)
         env_action = agent.to_env(action)
         restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, env_action)
         steps.append((obs, action, reward, next_obs, terminated, ended))
         obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
-    return Rollout(*_stack(steps, device)), obs
+    return Rollout(*_stack(steps, _device(agent))), obs
 
 
 # ---- 2. Estimate the advantages ------------------------------------------------------------------
@@ -235,15 +240,15 @@ def gae(
 ) -> Tensor:
     """Generalised advantage estimate: how much better each action did than the critic expected.
 
-    delta_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
-    adv_t   = delta_t + gamma * lam * (1 - ended_t) * adv_{t+1}
+    error_t = reward_t + gamma * (1 - terminated_t) * V(s'_t) - V(s_t)
+    adv_t   = error_t + gamma * lam * (1 - ended_t) * adv_{t+1}
 
     V is the critic's prediction and s' the next state. `terminated` says that the task itself
     ended, and `ended` that or a time limit. Time is the first dimension of every tensor.
     """
     # Two masks, because a time limit ends the episode but leaves its last state worth V(s').
-    delta = reward + gamma * ~terminated * next_value - value
-    adv, carry = list(delta), list(gamma * lam * ~ended)  # Lists index faster than tensors.
+    error = reward + gamma * ~terminated * next_value - value
+    adv, carry = list(error), list(gamma * lam * ~ended)  # Lists index faster than tensors.
     for t in reversed(range(len(adv) - 1)):
         adv[t] = adv[t] + carry[t] * adv[t + 1]
     return torch.stack(adv)
@@ -256,20 +261,22 @@ def update(agent: "Agent", adam: "Adam", batch: Batch, rows: Tensor, args: Args)
     """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
     minibatch = Batch(*(x.index_select(0, rows) for x in batch))
     loss, _ = compute_loss(agent, minibatch, args)
-    grad = adam.gradient(loss)  # For all the weights, as one vector.
+    grad = adam.gradient(loss)  # Our Adam takes the gradient of all the weights as one vector.
     adam.step(clip_norm(grad, args.max_grad_norm))
 
 
 def compute_loss(agent: "Agent", batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """loss = -J + vf_coef * value loss - ent_coef * entropy. Also returns its parts, to log."""
+    """loss = -J + vf_coef * value loss - ent_coef * entropy, where J is the policy's objective.
+
+    It also returns numbers to log.
+    """
     policy, value = agent.policy(batch.obs), agent.value(batch.obs)
     log_prob = policy.log_prob(batch.action)  # (B,)
     ratio = probability_ratio(log_prob, batch.old_log_prob)
     if args.objective == "clip":
         objective = clipped_objective(ratio, batch.adv, args.clip_coef)
     else:
-        old = type(policy)(batch.old_mean, batch.old_log_std)
-        objective = kl_penalty_objective(ratio, batch.adv, old.kl(policy), agent.kl_coef)
+        objective = kl_penalty_objective(ratio, batch.adv, _drift(policy, batch), agent.kl_coef)
     if args.clip_vloss:
         value_loss = clipped_squared_error(value, batch.old_value, batch.target, args.vf_clip_coef)
     else:
@@ -300,6 +307,11 @@ def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
 def kl_penalty_objective(ratio: Tensor, adv: Tensor, kl: Tensor, beta: Tensor) -> Tensor:
     """J = r * adv - beta * KL(pi_old || pi), for each sample."""
     return ratio * adv - beta * kl
+
+
+def _drift(policy: "Gaussian", batch: Batch) -> Tensor:
+    """KL(pi_old || pi) at each sample: what the penalty charges for, and what beta adapts to."""
+    return type(policy)(batch.old_mean, batch.old_log_std).kl(policy)
 
 
 def adapt_kl_coef(beta: Tensor, kl: Tensor, target: float) -> Tensor:
@@ -477,7 +489,7 @@ def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     return {
         **compute_loss(agent, batch, args)[1],
         **ratio_statistics(log_prob - batch.old_log_prob, args.clip_coef),
-        "kl": type(policy)(batch.old_mean, batch.old_log_std).kl(policy).mean(),
+        "kl": _drift(policy, batch).mean(),
         "explained_variance": explained_variance(batch.old_value, batch.target),
     }
 
@@ -624,6 +636,106 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     return call
 
 
+def _on_arrays(function: Callable[..., Tensor], device: torch.device, fast: bool) -> Callable:
+    """The function, from and to NumPy arrays of fixed shapes. Make it anew for each rollout.
+
+    On a few observations, calling torch costs far more than the arithmetic. So with `fast`, the
+    first two calls are recorded. If they did just the same, the rest replay that in NumPy.
+    """
+    tapes: list[_Tape] = []
+
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        if len(tapes) == 2 and tapes[1].sound:
+            return tapes[1].replay(arrays)
+        inputs = [torch.as_tensor(x, device=device) for x in arrays]
+        if not fast or device.type != "cpu" or len(tapes) == 2:
+            return function(*inputs).cpu().numpy()
+        tapes.append(_Tape(inputs))
+        return tapes[-1].record(function, like=tapes[0]).numpy()
+
+    return call
+
+
+class _Tape(torch.overrides.TorchFunctionMode):
+    """A function's calls to torch. They are `sound` if replaying them is as good as calling it."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.values: list[Any] = [*inputs]  # All that the calls take and give.
+        self.constants: list[Any] = []  # The weights, by their ids, and the plain numbers.
+        self.calls: list[tuple[Any, list[int], dict[str, Any], int]] = []  # With places in values.
+        self.sound = True
+
+    def record(self, function: Callable[..., Tensor], like: "_Tape") -> Tensor:
+        with self:
+            result = function(*self.values)
+        self.sound &= result is self.values[-1]
+        self.sound = self.sound and (self.calls, self.constants) == (like.calls, like.constants)
+        if self.sound:
+            self.arrays = [x.detach().numpy() if torch.is_tensor(x) else x for x in self.values]
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        kwargs = {key: x for key, x in (kwargs or {}).items() if x is not False}  # inplace=False
+        if not isinstance(result, torch.Size):
+            known = func.__name__ in _IN_NUMPY and kwargs.keys() <= {"min", "max"}
+            self.sound &= known and not any(map(torch.is_tensor, kwargs.values())) and _straight()
+            places = [self.place(x) for x in args]
+            self.calls.append((_IN_NUMPY.get(func.__name__), places, kwargs, len(self.values)))
+            self.values.append(result)
+        return result
+
+    def place(self, x: Any) -> int:
+        for i, value in enumerate(self.values):
+            if value is x:
+                return i
+        self.sound &= isinstance(x, (int, float, torch.Size)) or (torch.is_tensor(x) and x.ndim > 0)
+        self.constants.append(id(x) if torch.is_tensor(x) else x)
+        self.values.append(x)
+        return len(self.values) - 1
+
+    def replay(self, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
+        self.arrays[: len(inputs)] = inputs
+        for function, places, keywords, place in self.calls:
+            self.arrays[place] = function(*map(self.arrays.__getitem__, places), **keywords)
+        return self.arrays[-1]
+
+
+def _straight() -> bool:
+    """Whether the code on the way to this call of torch has no branch and changes no state."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code is not _Tape.record.__code__:
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        trusted = module.startswith("torch.") or code is Normaliser.forward.__code__
+        if not trusted and _branches_or_stores(code):
+            return False
+        frame = frame.f_back
+    return True
+
+
+@functools.cache
+def _branches_or_stores(code: Any) -> bool:
+    names = [step.opname for step in dis.get_instructions(code)]
+    return any("_IF_" in x or (x.startswith("STORE_") and "FAST" not in x) for x in names)
+
+
+# What torch's functions are in NumPy. A policy that calls any other simply stays in torch.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("add", "exp", "log", "sqrt", "tanh")},
+    **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
+    **{"__or__": np.bitwise_or, "view": np.ndarray.reshape, "argmax": np.ndarray.argmax},
+    "clamp": lambda x, min=-np.inf, max=np.inf: np.minimum(np.maximum(x, min), max),
+    "expand_as": lambda x, like: x + np.zeros_like(like),
+    # One matrix-vector product for each x, which keeps NumPy to one core.
+    "linear": lambda x, weight, bias: (weight @ x[..., None])[..., 0] + bias,
+    "masked_fill": lambda x, mask, value: np.where(mask, value, x),
+    "rand_like": lambda x: torch.rand(x.shape).numpy(),
+    "randn_like": lambda x: torch.randn(x.shape).numpy(),
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
 @contextmanager
 def _mode(agent: nn.Module, training: bool) -> Iterator[None]:
     """Switch layers such as dropout on or off for a while. They are on only in the update."""
@@ -669,7 +781,7 @@ class Features:
 
 def _flatten(space: gym.Space, obs: Any) -> Any:
     """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
-    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+    if isinstance(space, (gym.spaces.Box, gym.spaces.MultiBinary)):
         return _numbers(obs, space.shape, "observation")
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         values = _numbers(obs, space.shape or (), "observation").ravel()
@@ -694,6 +806,8 @@ def _flatten(space: gym.Space, obs: Any) -> Any:
 
 def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     """The value as an array of this shape, give or take dimensions of size 1."""
+    if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
+        return value
     try:
         x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
         x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
@@ -713,7 +827,7 @@ def _misfit(name: str, rule: str, value: Any) -> "RunError":
 
 def _see(agent: Agent, obs: Any) -> Tensor:
     """The features (D,) of one raw observation."""
-    check_finite("observation", features := agent.features(obs))
+    _check_observations(agent, features := agent.features(obs), {})
     return torch.as_tensor(features, device=_device(agent))
 
 
@@ -750,16 +864,31 @@ def vectorise(
         if spread:
             return spread(wrapped, args)
         print("All environments stay in this process, as vectorise was given no spread=Workers.")
-    return _side_by_side(wrapped, args.num_envs)
+    return _SideBySide(wrapped, args.num_envs)
 
 
-def _side_by_side(make: Callable[[], gym.Env], count: int) -> VectorEnv:
+class _SideBySide(gym.vector.SyncVectorEnv):
     """Environments that step together, and restart by themselves."""
-    # The default mode spends a step on each restart, a fake transition that would be learned from.
-    envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
-    if len({id(env.unwrapped) for env in envs.envs}) < count:
-        raise RunError("the environments are one instance. Make a new one each time, or use one.")
-    return envs
+
+    def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
+        # The default mode spends a step on each restart: a fake transition, to be learned from.
+        super().__init__([make] * count, autoreset_mode="SameStep")
+        if len({id(env.unwrapped) for env in self.envs}) < count:
+            raise RunError("the environments are one instance. Make each anew, or use only one.")
+
+    def step(self, actions: Any) -> Any:
+        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        rows = []
+        info: dict[str, Any] = {}
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, own_info = env.step(actions[i])
+            if terminated or truncated:
+                self._add_info(info, {"final_obs": obs}, i)
+                obs, own_info = env.reset()
+            if own_info:
+                self._add_info(info, own_info, i)
+            rows.append((obs, reward, terminated, truncated))
+        return *map(np.array, zip(*rows, strict=True)), info
 
 
 class FlatEnv(gym.Wrapper):
@@ -789,11 +918,11 @@ def _checked(env: gym.Env) -> gym.Env:
 
 
 class _Checked(gym.Wrapper):
-    """Checks the form of what reset and step give, and adds any env.action_masks() to `info`."""
+    """Checks the form of what reset and step give, and adds any env.action_masks to `info`."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.masks = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
+        self.has_masks = env.has_wrapper_attr("action_masks")
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         try:
@@ -809,18 +938,19 @@ class _Checked(gym.Wrapper):
         if not isinstance(reward, float):
             reward = float(_numbers(reward, (), "reward").item())
         if type(terminated) is not bool or type(truncated) is not bool:
-            terminated = bool(_numbers(terminated, (), "flag `terminated`"))
-            truncated = bool(_numbers(truncated, (), "flag `truncated`"))
-        return obs, reward, terminated, truncated, info if terminated else self.with_mask(info)
+            flags = (0 if x is None else x for x in (terminated, truncated))
+            terminated, truncated = (bool(_numbers(x, (), "flag of an ending")) for x in flags)
+        return obs, reward, terminated, truncated, self.with_mask(info)
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
-        whole = isinstance(result, tuple | list) and len(result) == size
-        if not (whole and isinstance(result[-1], dict | None)):
+        whole = isinstance(result, (tuple, list)) and len(result) == size
+        if not (whole and (result[-1] is None or isinstance(result[-1], dict))):
             raise RunError(_OLD_GYM)
-        return *result[:-1], result[-1] or {}
+        return result
 
     def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        return info | {"action_masks": self.masks()} if callable(self.masks) else info
+        masks = self.env.get_wrapper_attr("action_masks") if self.has_masks else None
+        return info or {} if masks is None else {**(info or {}), "action_masks": masks}
 
 
 _OLD_GYM = (
@@ -830,9 +960,9 @@ _OLD_GYM = (
 
 
 def _find_mask(obs: Any, info: dict[str, Any]) -> Any:
-    """The action mask, from wherever the environment put it, or None."""
+    """The action mask, or the method that gives it, from wherever the environment has it."""
     mask = info.get("action_mask")
-    if mask is None and isinstance(obs, dict):
+    if mask is None and type(obs) is not np.ndarray and isinstance(obs, Mapping):
         mask = obs.get("action_mask")
     return info.get("action_masks") if mask is None else mask
 
@@ -855,7 +985,7 @@ def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.nd
     """Check what `learn` was given, and reset the environments."""
     check_settings(args)
     _check_budget(args)
-    restarts = getattr(envs, "autoreset_mode", None)
+    restarts = getattr(envs.unwrapped, "autoreset_mode", None)
     if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
         raise RunError("learn takes environments from vectorise, made with the same num_envs.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
@@ -899,12 +1029,12 @@ def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     return obs, info, reward, next_obs, terminated, ended
 
 
-def _check_observations(envs: VectorEnv, obs: np.ndarray, info: dict[str, Any]) -> None:
-    if not np.abs(obs).max() < 2**24:
+def _check_observations(owner: Any, obs: np.ndarray, info: dict[str, Any]) -> None:
+    if not np.abs(obs).max() < 1e6:
         check_finite("observation", obs)
-        _say_once(envs, "Observations pass 16 million, where float32 drops units. Shift or scale.")
+        _say_once(owner, "Observations pass a million, and float32 keeps 7 digits. Centre them.")
     if "unused_mask" in info:
-        _say_once(envs, _UNUSED_MASK)
+        _say_once(owner, _UNUSED_MASK)
 
 
 class RunError(ValueError):
@@ -973,7 +1103,6 @@ def unsupported_actions(space: gym.Space) -> RunError:
 # ruff: noqa: E402
 
 import ast
-import functools
 import hashlib
 import io
 import json
@@ -986,6 +1115,7 @@ import threading
 import time
 import traceback
 import zipfile
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -995,6 +1125,7 @@ import cloudpickle
 import filelock
 import psutil
 import tyro
+from gymnasium.vector.utils import CloudpickleWrapper
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
@@ -1096,22 +1227,24 @@ class Workers(VectorEnv):
 
     def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
         self.num_envs, self.workers = args.num_envs, []
+        self.own: list[VectorEnv] = []
         count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
         self.shares = np.array_split(range(args.num_envs), count)
         for share in self.shares if args.async_envs else self.shares[:-1]:
             pipe, far_end = multiprocessing.Pipe()
-            job = (
-                gym.vector.utils.CloudpickleWrapper(make),
-                len(share),
-                random.getrandbits(31),
-                far_end,
-            )
+            job = CloudpickleWrapper(make), len(share), random.getrandbits(31), far_end
             process = multiprocessing.Process(target=_work, args=job, daemon=True)
             process.start()
             self.workers.append((process, pipe))
-        self.own = [] if args.async_envs else [_side_by_side(make, len(self.shares[-1]))]
+        try:
+            self.own += [] if args.async_envs else [_SideBySide(make, len(self.shares[-1]))]
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if not isinstance(seed, list):
+            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
         return self.call("reset", [{"seed": [seed[i] for i in share]} for share in self.shares])
 
     def step(self, actions: Any) -> Any:
@@ -1127,9 +1260,8 @@ class Workers(VectorEnv):
         joined: dict[str, np.ndarray] = {}
         for share, info in zip(self.shares, infos, strict=True):
             for key, x in info.items():
-                if key != "final_info":
-                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
-                    joined.setdefault(key, blank)[share] = x
+                blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
+                joined.setdefault(key, blank)[share] = x
         return *map(np.concatenate, columns), joined
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -1149,11 +1281,13 @@ def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None
     """The life of a worker. It leaves Ctrl-C to the trainer, and ends if the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # So that a simulator may start processes.
     trainer: Any = multiprocessing.parent_process()
     threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
+    torch.set_num_threads(1)  # More would hang in a forked process.
     seed_everything(seed)
     try:
-        with closing(_side_by_side(make, count)) as envs:
+        with closing(_SideBySide(make, count)) as envs:
             for method, keywords in iter(pipe.recv, None):
                 pipe.send(getattr(envs, method)(**keywords))
     except BaseException as error:
@@ -1172,8 +1306,8 @@ def _receive(process: Any, pipe: Any) -> Any:
         while process.is_alive() and not pipe.poll(1):
             pass
         answer = pipe.recv() if pipe.poll() else None
-    if isinstance(answer, Exception):
-        raise answer
+    if isinstance(answer, Exception):  # A class of __main__ may arrive as a twin of itself.
+        raise RunError(*answer.args) if type(answer).__name__ == "RunError" else answer
     if answer is None:
         process.join(1)
         raise RunError(
@@ -1197,7 +1331,8 @@ def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
 
     with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
         for number in numbers:
-            handlers[number] = signal.signal(number, hold)
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                handlers[number] = signal.signal(number, hold)
     try:
         yield
     finally:
@@ -1232,7 +1367,7 @@ class Run(ExitStack):
         try:
             self.device = torch.device(auto_device if args.device == "auto" else args.device)
             torch.zeros(1, device=self.device).item()
-        except (RuntimeError, AssertionError, ImportError):
+        except (RuntimeError, AssertionError, ImportError, TypeError):
             raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
         torch.set_num_threads(args.threads)
         self.rng = np.random.default_rng([args.seed, self.steps])
@@ -1343,9 +1478,10 @@ class Run(ExitStack):
             self.steps += len(reward_t)
             events = list(self.scoreboard.record(reward_t, ended_t))
             # TensorBoard shows one point a step, so episodes that end together get one each.
-            for i, (tag, value) in enumerate(events):
-                later = sum(other == tag for other, _ in events[i + 1 :])
-                self.writer.add_scalar(tag, value, self.steps - later)
+            left = Counter(tag for tag, _ in events)
+            for tag, value in events:
+                left[tag] -= 1
+                self.writer.add_scalar(tag, value, self.steps - left[tag])
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1441,8 +1577,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of this script, in today's format."""
     try:
-        with path.open("rb") as file:
-            data = io.BytesIO(file.read())
+        data = io.BytesIO(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise RunError(f"there is no {path}. Give the folder of a run.") from None
     except OSError as error:
@@ -1476,8 +1611,9 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
             "Check the spelling, or use the copy of the script that made the run."
         )
     check_settings(args := Args(**settings))
-    env_kwargs = checkpoint["settings"]["env_kwargs"] | args.env_kwargs
-    return replace(args, env_kwargs=env_kwargs), checkpoint
+    if args.env_id == checkpoint["settings"]["env_id"]:  # Another task has options of its own.
+        args = replace(args, env_kwargs=checkpoint["settings"]["env_kwargs"] | args.env_kwargs)
+    return args, checkpoint
 
 
 def _announce_import(env_id: str, run_dir: str | Path) -> None:
@@ -1498,7 +1634,7 @@ def _announce_import(env_id: str, run_dir: str | Path) -> None:
 
 
 def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
-    for name, value in plain_settings(args).items():
+    for name, value in vars(args).items():
         if name in names and value != checkpoint["settings"].get(name, value):
             raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
 
@@ -1513,7 +1649,7 @@ def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = {"total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    free = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
     _refuse_changes(args, checkpoint, vars(args).keys() - free)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
@@ -1524,7 +1660,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
     fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
-    _refuse_changes(replace(args, env_kwargs={}), checkpoint, fixed)
+    _refuse_changes(args, checkpoint, fixed)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
@@ -1684,14 +1820,16 @@ def run_command() -> None:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
         raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
+    env_kwargs = {}
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, now with the run's settings as their defaults. An id that stays
         # empty was not typed.
-        saved = replace(read_checkpoint(folder)[0], env_id="", env_kwargs={})
-        command = parse(default=Command(saved))
-    args = replace(command.args, env_kwargs=parse_env_kwargs(command.env_kwargs))
+        saved, _ = read_checkpoint(folder)
+        command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
+        env_kwargs = saved.env_kwargs
+    args = replace(command.args, env_kwargs=env_kwargs | parse_env_kwargs(command.env_kwargs))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:

@@ -242,3 +242,53 @@ def test_a_run_names_the_copies_that_trained_it():
     assert same["source"] == ppo_discrete._SOURCE != other["source"]
     _, both = second.resume(same["run_dir"], total_timesteps=48)
     assert (both["source"], both["file"]) == (f"{same['source']}+{other['source']}", "edit_1.py")
+
+
+ACTING = "        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)"
+UNREPLAYABLE = {
+    "another function": f"{ACTING}.sin()",
+    "a branch on a tensor": f"{ACTING} if self.mean.sum() > 0 else -self.mean",
+    "a branch on chance": f"{ACTING} if np.random.random() > 0.3 else -self.mean",
+    "a number by chance": f"{ACTING} * np.random.random()",
+    "state": f"        Args.n = getattr(Args, 'n', 0) + 1\n{ACTING} * (Args.n // 5)",
+}
+
+
+def rollouts(copy, fast, monkeypatch):
+    """The actions of two rollouts with a change of weights between, and how many were replays."""
+    copy.seed_everything(0)
+    args = copy.Args(**tiny(copy.original, "Shifted", activation=copy.activation))
+    agent = copy.Agent(copy.make_env(args), args)
+    envs, actions, replays = copy.vectorise(lambda: copy.make_env(args), agent, args), [], []
+    replay = copy._Tape.replay
+    monkeypatch.setattr(copy._Tape, "replay", lambda *x: replays.append(1) or replay(*x))
+    for _ in range(2):
+        obs, info = envs.reset(seed=0)
+        agent.normaliser.observe(torch.as_tensor(obs))
+        for weight in agent.parameters():
+            weight.data += 0.3 * torch.randn_like(weight)
+        start = [obs, info] if copy.original is ppo_discrete else [obs]
+        actions.append(copy.collect(agent, envs, *start, 20, fast)[0].action)
+    return torch.cat(actions), len(replays)
+
+
+@pytest.mark.parametrize(
+    ("script", "changes", "replayed"),
+    [
+        *((script, [], True) for script in PPO),
+        (ppo_continuous, hunks("A shared encoder"), True),
+        (ppo_continuous, hunks("A std that depends on the state"), True),
+        (ppo_discrete, hunks("A temperature"), True),
+        (ppo_continuous, hunks("A Beta policy"), False),
+        *((ppo_continuous, [(ACTING, new)], False) for new in UNREPLAYABLE.values()),
+    ],
+)
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_compiled_acting_is_the_readers_own(script, changes, replayed, activation, monkeypatch):
+    results = []
+    for fast in False, True:
+        copy = edited(script, *changes)
+        copy.activation = activation
+        results.append(rollouts(copy, fast, monkeypatch))
+    torch.testing.assert_close(results[0][0], results[1][0], atol=1e-4, rtol=1e-4)
+    assert [count for _, count in results] == [0, 36 * replayed]

@@ -40,7 +40,7 @@ def test_sync_copies_what_is_shared_and_nothing_else():
             text = text.replace(mark, f"{mark}  # Edited.\n    # Twice.")
         return text
 
-    everywhere, in_a_family = "    adv, carry = list(delta),", "    # Only the actor runs here."
+    everywhere, in_a_family = "    adv, carry = list(error),", "    # Only the actor runs here."
     marks = [
         next(line for line in source(ppo_continuous).splitlines() if line.startswith(start))
         for start in (everywhere, in_a_family, "    gamma: Fraction")

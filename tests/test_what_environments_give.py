@@ -193,3 +193,19 @@ def test_learn_refuses_environments_that_restart_a_step_late(script):
     envs = gym.vector.SyncVectorEnv([lambda: script.make_env(args)] * 2)
     with pytest.raises(script.RunError, match="vectorise"):
         next(script.learn(script.Agent(script.make_env(args), args), envs, args))
+
+
+@pytest.mark.parametrize("mask", [["left", "right"], []], ids=str)
+def test_a_mask_that_holds_no_flags_is_refused(mask):
+    with pytest.raises(ppo_discrete.RunError, match="action_mask"):
+        train(ppo_discrete, kwargs={"mask": mask})
+
+
+def test_action_masks_as_a_property_and_as_a_method_that_wants_more(monkeypatch):
+    masks = property(lambda env: getattr(env, "mask", None))
+    monkeypatch.setattr(toy_envs.Gated, "action_masks", masks, raising=False)
+    assert train(ppo_discrete, "Gated", {"by": "class"})[1]["reward_all"] == 10
+    monkeypatch.setattr(toy_envs.Gated, "action_masks", lambda env, player: None)
+    with pytest.raises(ppo_discrete.RunError, match="--action-masks info"):
+        train(ppo_discrete, "Gated", {"by": "class"})
+    assert train(ppo_discrete, "Gated", {"by": "class"}, action_masks="info")[1]["finished"]

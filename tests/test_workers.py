@@ -48,7 +48,7 @@ def test_a_worker_gets_no_network(monkeypatch):
     assert len(ppo_discrete.cloudpickle.loads(ppo_discrete.cloudpickle.dumps(sent))) == len(VECTOR)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_other_ways_to_start_a_process(method):
     """The script is __main__, so its classes, RunError among them, have no module to come from."""
     start = f"multiprocessing.set_start_method({method!r})\n    main()\n"

@@ -23,6 +23,7 @@ OWN = {
     "estimate": "ppo_discrete ppo_b_atari",
     "update": "dice_ppo dice_sac ppo_b_atari",
     "Agent": "ppo_b_mujoco ppo_discrete dice_ppo+dice_sac ppo_b_atari",
+    "_drift": "ppo_discrete",
     "_see": "ppo_b_atari",
     "vectorise": "ppo_discrete",
     "_begin": "ppo_b_atari",
