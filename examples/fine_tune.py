@@ -88,7 +88,7 @@ def main(
         script: The script that made the run, such as ppo_continuous, or your copy of it.
         run_dir: The run to start from.
         out: A new folder for the result.
-        env_id: Another environment. It too gets the run's options.
+        env_id: Another environment. It gets none of the run's options.
         env_kwargs: Options of the environment to add or change: key=value key=value
         total_timesteps: The most environment steps to take.
         learning_rate: Adam's step size. Default: that of the run.

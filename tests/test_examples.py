@@ -182,7 +182,8 @@ def files(folder):
 def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(script, capsys):
     train(script, run_dir="old")
     old = files("old")
-    tune(script, env_id="toy_envs:Shifted-v0", env_kwargs=("centre=7",))
+    actions = "actions=discrete" if script is ppo_discrete else "actions=box"
+    tune(script, env_id="toy_envs:Shifted-v0", env_kwargs=(actions, "centre=7"))
     assert "step 64" in capsys.readouterr().out
     args, _ = script.read_checkpoint("new")
     assert (args.env_id, args.env_kwargs["centre"]) == ("toy_envs:Shifted-v0", 7)
