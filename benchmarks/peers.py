@@ -3,32 +3,37 @@
 It takes our script's settings as JSON, and prints its figures as JSON on the last line.
 """
 
+import functools
 import importlib
 import json
 import sys
 import time
 from typing import Any
 
+from gymnasium.vector.utils import batch_space
+
 
 def peer_envs(settings: dict[str, Any]) -> Any:
     """The peers' usual environments, normalised where ours are."""
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
     env_id, num_envs = settings["env_id"], settings["num_envs"]
     if "NoFrameskip" in env_id:
         importlib.import_module("ale_py")
         return VecFrameStack(make_atari_env(env_id, num_envs), 4)
-    envs = make_vec_env(env_id, num_envs)
+    processes = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    options: dict[str, Any] = processes if settings.get("async_envs") else {}
+    envs = make_vec_env(env_id, num_envs, **options)
     return VecNormalize(envs) if settings.get("norm_obs") else envs
 
 
 def time_peer(peer: str, settings: dict[str, Any]) -> dict[str, float]:
     import torch
 
+    common = {"env": peer_envs(settings), "seed": 1, "device": "cpu"}  # Forked before JAX starts.
     library = importlib.import_module({"SB3": "stable_baselines3", "SBX": "sbx"}[peer])
     torch.set_num_threads(settings["threads"])
-    common = {"env": peer_envs(settings), "seed": 1, "device": "cpu"}
     layers = {"net_arch": [settings["hidden_size"]] * 2} if "hidden_size" in settings else {}
     if "learning_starts" in settings:
         first = settings["learning_starts"] + 100
@@ -45,11 +50,11 @@ def time_peer(peer: str, settings: dict[str, Any]) -> dict[str, float]:
             policy_kwargs=layers,
         )
     # As for our scripts, the steady speed leaves out all up to the first update.
-    start = time.monotonic()
+    start = time.perf_counter()
     model.learn(first)
-    warm = time.monotonic()
+    warm = time.perf_counter()
     model.learn(settings["total_timesteps"] - first, reset_num_timesteps=False)
-    end = time.monotonic()
+    end = time.perf_counter()
     steps = model.num_timesteps
     return {"sps": (steps - first) / (end - warm), "seconds": end - start, "first": warm - start}
 
@@ -60,12 +65,15 @@ def time_environments(script_name: str, settings: dict[str, Any]) -> dict[str, f
     args = script.Args(**settings)
     if hasattr(script, "make_games"):
         envs = script.make_games(args, args.num_envs)
+        envs.reset(seed=1)
     else:
-        envs = script.make_envs(args, lambda env: env)
-    envs.reset(seed=1)
-    actions = [envs.action_space.sample() for _ in range(100)]
-    start, steps = time.monotonic(), 0
-    while (seconds := time.monotonic() - start) < 2:
+        make = functools.partial(script.make_env, args)
+        envs = script.vectorise(make, script.Agent(make(), args), args, spread=script.Workers)
+        envs.reset(seed=list(range(args.num_envs)))
+    space = batch_space(script.make_env(args).action_space, args.num_envs)
+    actions = [space.sample() for _ in range(100)]
+    start, steps = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < 2:
         for action in actions:
             envs.step(action)
         steps += len(actions) * args.num_envs

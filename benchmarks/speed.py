@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -30,6 +30,7 @@ class Contender:
     changes: dict[str, Any] = field(default_factory=dict)
     environments_only: bool = False
     cores: int | None = None  # Default: one for each thread.
+    root: Path = ROOT  # The folder that holds the script.
 
 
 def ppo(num_envs: int, num_steps: int, epochs: int, minibatches: int) -> dict[str, Any]:
@@ -44,6 +45,19 @@ EAGER = ONCE | {"compile": False}
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
 SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
 MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
+
+TWO = {"workers": 2}
+
+
+def on_two_cores(env_id: str, rollouts: int, *others: Contender) -> Any:
+    """ppo_continuous.py at its defaults, with one worker and with two."""
+    settings = MLP | ppo(16, 128, 10, 8) | {"env_id": env_id, "total_timesteps": rollouts * 2048}
+    return settings, [
+        Contender("ppo_continuous", "ppo_continuous", cores=2),
+        Contender("--workers 2", "ppo_continuous", TWO, cores=2),
+        *others,
+    ]
+
 
 # Each workload's settings, and its contenders. The first contender is the baseline.
 WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
@@ -95,6 +109,27 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             ),
         ],
     ),
+    "ant": (
+        MLP | ppo(16, 128, 10, 32) | {"env_id": "Ant-v5", "total_timesteps": 5 * 2048},
+        [
+            Contender("SB3 SubprocVecEnv", "SB3", {"async_envs": True}, cores=2),
+            Contender("SB3 DummyVecEnv", "SB3", cores=2),
+            Contender("SBX SubprocVecEnv", "SBX", {"async_envs": True}, cores=2),
+            Contender("SBX DummyVecEnv", "SBX", cores=2),
+            Contender("ppo_continuous --workers 2", "ppo_continuous", ONCE | TWO, cores=2),
+            Contender("environments alone", "ppo_continuous", TWO, True, cores=2),
+        ],
+    ),
+    "workers-cheetah": on_two_cores("HalfCheetah-v5", 12),
+    "workers-hopper": on_two_cores("Hopper-v5", 10),
+    "workers-walker": on_two_cores("Walker2d-v5", 10),
+    "workers-ant": on_two_cores("Ant-v5", 8),
+    "workers-humanoid": on_two_cores("Humanoid-v5", 8),
+    "workers-1ms": on_two_cores(
+        "benchmarks.slow_simulator:Slow-v0",
+        4,
+        Contender("--async-envs", "ppo_continuous", {"async_envs": True}, cores=2),
+    ),
     "slow-simulator": (
         MLP | ppo(8, 64, 10, 4) | SLOW_CHEETAH | EAGER | {"total_timesteps": 5 * 512},
         [
@@ -120,24 +155,25 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
 def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
     """Steady steps a second, peak megabytes, and the seconds spent on anything but steady work."""
     settings = settings | contender.changes
-    ours = contender not in (SB3, SBX) and not contender.environments_only
+    ours = contender.program not in ("SB3", "SBX") and not contender.environments_only
     if ours:
         words = [contender.program, *flags(settings), "--device", "cpu", "--run-dir", "run"]
     else:
         words = ["benchmarks.peers", contender.program, json.dumps(settings)]
     cores = sorted(os.sched_getaffinity(0))[: contender.cores or settings["threads"]]
+    path = os.pathsep.join(map(str, [contender.root, ROOT]))
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        start = time.monotonic()
+        start = time.perf_counter()
         process = subprocess.Popen(
             [sys.executable, "-m", *words],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(settings["threads"])},
+            env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(settings["threads"])},
             stdout=log,
             stderr=log,
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
         )
         _, status, usage = os.wait4(process.pid, 0)
-        wall = time.monotonic() - start
+        wall = time.perf_counter() - start
         log.seek(0)
         output = log.read()
         if status:
@@ -171,41 +207,67 @@ def ratio(runs: Runs, baseline: Runs) -> str:
     return f"{median(ratios):.2f}{spread}"
 
 
-def race(workload: str, rounds: int) -> str:
+def race(workload: str, rounds: int, beside: Path | None = None) -> str:
+    """`beside` is a folder with other versions of the scripts, which then run too."""
     settings, contenders = WORKLOADS[workload]
+    ours = [x for x in contenders if x.program not in ("SB3", "SBX") and not x.environments_only]
+    ours = [x for x in ours if "workers" not in x.changes]  # Older scripts have no such flag.
+    twins = {x.label: replace(x, label=f"beside {x.label}", root=beside) for x in ours if beside}
+    contenders = [y for x in contenders for y in (x, twins.get(x.label)) if y]
     results: dict[str, Runs] = {x.label: [] for x in contenders}
     for _ in range(rounds):
         for contender in contenders:
             results[contender.label].append(measure(contender, settings))
             print(workload, contender.label, results[contender.label][-1], file=sys.stderr)
 
-    baselines = [x.label for x in contenders if x in (contenders[0], SBX)]
+    baselines = [x.label for x in contenders if x is contenders[0] or x.program in ("SB3", "SBX")]
     rows = []
     for label, runs in results.items():
+        if label.startswith("beside "):
+            continue
         ratios = [ratio(runs, results[name]) for name in baselines]
+        if beside:
+            ratios.append(ratio(runs, results[twins[label].label]) if label in twins else "")
         sps, memory, start_up = (
             median(run[key] for run in runs) for key in ("sps", "memory", "start_up")
         )
         first = f"{runs[0]['first']:.1f}, then {runs[-1]['first']:.1f}"
         rows.append([label, f"{sps:.0f}", *ratios, f"{memory:.0f}", f"{start_up:.1f}", first])
     header = [workload, "Steps/s", *(f"x {name}" for name in baselines)]
+    header += [f"x {beside.name}"] if beside else []
     return markdown([*header, "Peak MB", "Start and exit, s", "First update, s"], rows)
 
 
-def main(workloads: tuple[str, ...] = tuple(WORKLOADS), rounds: int = 3) -> None:
+def _check_out(commit: str, parent: Path) -> Path:
+    folder = parent / commit.replace("/", "-")
+    folder.mkdir()
+    for script in ROOT.glob("*.py"):
+        words = ["git", "-C", str(ROOT), "show", f"{commit}:{script.name}"]
+        if text := subprocess.run(words, capture_output=True).stdout:
+            (folder / script.name).write_bytes(text)
+    if not any(folder.iterdir()):
+        sys.exit(f"error: git finds no scripts at {commit}. Give --beside a commit of this clone.")
+    return folder
+
+
+def main(
+    workloads: tuple[str, ...] = tuple(WORKLOADS), rounds: int = 3, beside: str | None = None
+) -> None:
     """Print a table of medians for each workload.
 
     Args:
         workloads: Which to run.
         rounds: How often each contender runs. The time to the end of the first update, which
             includes compiling, is given for the first round and for the last.
+        beside: A commit whose scripts take turns with today's, which adds a column of ratios.
     """
     if rounds < 1 or set(workloads) - set(WORKLOADS):
         sys.exit(f"error: give one round or more, and workloads among: {', '.join(WORKLOADS)}")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # So that the first round has to compile.
+        folder = _check_out(beside, Path(cache)) if beside else None
         for workload in workloads:
-            print(race(workload, rounds), end="\n\n", flush=True)
+            print(race(workload, rounds, folder), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -196,6 +196,7 @@ PPO_B_PAPER = each_with(
     init_log_std=0,
 )
 SAC_PAPER = WHOLE_BATCH | {
+    "norm_obs": False,
     "total_timesteps": 1_000_000,
     "learning_starts": 10_000,
     "learning_rate": 0.0003,
@@ -209,7 +210,8 @@ SAC_PAPER = WHOLE_BATCH | {
 def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> list[Job]:
     network = {"hidden_size": 256, "activation": "relu", "init_log_std": 0}
     batch = {"num_envs": 10, "num_steps": num_steps, "num_minibatches": num_minibatches}
-    settings = PAPER | network | batch | {"learning_rate": 0.0001, "total_timesteps": steps}
+    updates = {"update_epochs": 10, "learning_rate": 0.0001}
+    settings = PAPER | network | batch | updates | {"total_timesteps": steps}
     return cross("dice_ppo", {"paper": settings}, mujoco(tasks))
 
 

@@ -33,12 +33,14 @@ IN_SCRIPTS = [line for x in ALL for line in re.findall(r"    (python .*)", x.__d
 @pytest.mark.parametrize("line", [line for page in PAGES for line in commands(page)] + IN_SCRIPTS)
 def test_commands_parse(line):
     name, *words = [word for word in shlex.split(line, comments=True)[1:] if word != "-m"]
-    module = importlib.import_module(name.removesuffix(".py"))
+    module = importlib.import_module(name.removesuffix(".py").replace("/", "."))
     if module in ALL:
         module.check_settings(tyro.cli(module.Command, args=words).args)
     elif name == "benchmarks.sweep":
         assert words[0] in STUDIES
-    if module not in ALL:
+    if name.startswith("lessons/"):
+        tyro.cli(module.Args, args=words)
+    elif module not in ALL:
         # A stand-in with main's signature, so that nothing runs.
         tyro.cli(functools.wraps(module.main)(lambda *_, **__: None), args=words)
 
@@ -86,3 +88,32 @@ def test_the_tutorial_from_start_to_end():
         outputs.append(output)
     assert float(re.search(r"episodes: (\S+)", outputs[1])[1]) > -4  # Standing still earns -33.
     assert "Reached the goal: True" in outputs[2]
+
+
+def test_the_page_for_your_own_project_from_start_to_end():
+    page = ROOT / "docs/your-project.md"
+    pasted, factory, watch, once = blocks(page, "python")
+    script = Path(shutil.copy(ROOT / "ppo_discrete.py", ".")).read_text("utf-8")
+    Path("ppo.py").write_text(script.partition("\n# ---- Plumbing")[0], "utf-8")
+    Path("stacked.py").write_text(factory)
+    variables = {"PYTHONPATH": None, "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    (training,) = commands(page)
+    for words in shlex.split(training)[1:], ["-c", pasted + watch + once]:
+        code, output = run_python(*words, env=variables)
+        assert code == 0, output
+    assert Path("agent.pt").exists() and output.splitlines()[-1].startswith("2048 0.")
+
+
+@pytest.mark.parametrize(
+    ("page", "start", "study"),
+    [
+        ("ppo-b.md", "ppo_b_mujoco.py --total-timesteps 1e7", "full-ppo-b-mujoco"),
+        ("dice.md", "dice_ppo.py --total-timesteps 5e6", "full-dice"),
+        ("dice.md", "dice_sac.py --total-timesteps 1e6", "full-dice-sac"),
+    ],
+)
+def test_a_papers_command_is_its_study(page, start, study):
+    (line,) = [line for line in commands(ROOT / "docs" / page) if start in line]
+    job = STUDIES[study][0]
+    script = importlib.import_module(job.script)
+    assert tyro.cli(script.Command, args=line.split()[2:]).args == script.Args(**job.settings)
