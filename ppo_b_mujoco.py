@@ -138,7 +138,7 @@ def learn(
         _set_learning_rate(adam, lr)
 
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
-        raw, obs = collect(agent, envs, obs, args.num_steps, fast=args.compile)
+        raw, obs = collect(agent, envs, obs, args.num_steps)
         rollout = raw._replace(
             obs=agent.normaliser(raw.obs),
             next_obs=agent.normaliser(raw.next_obs),
@@ -181,7 +181,7 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect(
-    agent: "Agent", envs: VectorEnv, obs: np.ndarray, num_steps: int, fast: bool = False
+    agent: "Agent", envs: VectorEnv, obs: np.ndarray, num_steps: int
 ) -> tuple[Rollout, np.ndarray]:
     """Play on from `obs`. Returns the rollout, and the observations that the next starts from."""
 
@@ -189,7 +189,7 @@ def collect(
     def sample(obs: Tensor) -> Tensor:
         return agent.policy(agent.normaliser(obs)).sample()
 
-    choose, steps = _on_arrays(sample, _device(agent), fast), []
+    choose, steps = _on_arrays(sample, _device(agent)), []  # `sample`, for NumPy arrays.
     for _ in range(num_steps):
         action = choose(obs)  # (N, A)
         env_action = agent.to_env(action)
@@ -668,28 +668,29 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     return call
 
 
-def _on_arrays(function: Callable[..., Tensor], device: torch.device, fast: bool) -> Callable:
+def _on_arrays(function: Callable[..., Tensor], device: torch.device) -> Callable[..., np.ndarray]:
     """The function, from and to NumPy arrays of fixed shapes. Make it anew for each rollout.
 
-    On a few observations, calling torch costs far more than the arithmetic. So with `fast`, the
-    first two calls are recorded. If they did just the same, the rest replay that in NumPy.
+    On a few observations, calling torch costs far more than the arithmetic. So the first two calls
+    are recorded, and if replaying them in NumPy is just as good, the later ones do that.
     """
     tapes: list[_Tape] = []
+    plain = device.type != "cpu" or sys.gettrace() or sys.getprofile()  # As in a debugger.
 
     def call(*arrays: np.ndarray) -> np.ndarray:
         if len(tapes) == 2 and tapes[1].sound:
             return tapes[1].replay(arrays)
         inputs = [torch.as_tensor(x, device=device) for x in arrays]
-        if not fast or device.type != "cpu" or len(tapes) == 2:
+        if plain or (tapes and not tapes[-1].sound):
             return function(*inputs).cpu().numpy()
         tapes.append(_Tape(inputs))
-        return tapes[-1].record(function, like=tapes[0]).numpy()
+        return tapes[-1].record(function, first=tapes[0]).numpy()
 
     return call
 
 
 class _Tape(torch.overrides.TorchFunctionMode):
-    """A function's calls to torch. They are `sound` if replaying them is as good as calling it."""
+    """A function's calls to torch. They are `sound` if they are all that the function does."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
@@ -698,21 +699,36 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.calls: list[tuple[Any, list[int], dict[str, Any], int]] = []  # With places in values.
         self.sound = True
 
-    def record(self, function: Callable[..., Tensor], like: "_Tape") -> Tensor:
-        with self:
-            result = function(*self.values)
+    def record(self, function: Callable[..., Tensor], first: "_Tape") -> Tensor:
+        sys.setprofile(self.watch if self is first else None)
+        try:
+            with self:
+                result = function(*self.values)
+        finally:
+            sys.setprofile(None)
         self.sound &= result is self.values[-1]
-        self.sound = self.sound and (self.calls, self.constants) == (like.calls, like.constants)
-        if self.sound:
+        self.sound = self.sound and (self.calls, self.constants) == (first.calls, first.constants)
+        if self.sound and self is not first:
             self.arrays = [x.detach().numpy() if torch.is_tensor(x) else x for x in self.values]
         return result
+
+    def watch(self, frame: Any, event: str, called: Any) -> None:
+        """A replay would miss a branch, a change of state, or a call such as print."""
+        name = frame.f_code.co_qualname
+        package = frame.f_globals.get("__name__", "").split(".")[0]
+        if package in ("torch", "contextlib") or name.startswith("_Tape."):
+            return
+        if event == "call" and name != "Normaliser.forward":  # Its one branch is on a setting.
+            self.sound &= not _branches_or_stores(frame.f_code)
+        if event == "c_call" and not package.startswith("namedtuple_"):
+            self.sound &= called.__name__ in _IN_NUMPY
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         kwargs = {key: x for key, x in (kwargs or {}).items() if x is not False}  # inplace=False
         if not isinstance(result, torch.Size):
-            known = func.__name__ in _IN_NUMPY and kwargs.keys() <= {"min", "max"}
-            self.sound &= known and not any(map(torch.is_tensor, kwargs.values())) and _straight()
+            self.sound &= func.__name__ in _IN_NUMPY and kwargs.keys() <= {"min", "max"}
+            self.sound &= not any(map(torch.is_tensor, kwargs.values()))
             places = [self.place(x) for x in args]
             self.calls.append((_IN_NUMPY.get(func.__name__), places, kwargs, len(self.values)))
             self.values.append(result)
@@ -722,7 +738,8 @@ class _Tape(torch.overrides.TorchFunctionMode):
         for i, value in enumerate(self.values):
             if value is x:
                 return i
-        self.sound &= isinstance(x, (int, float, torch.Size)) or (torch.is_tensor(x) and x.ndim > 0)
+        self.sound &= isinstance(x, (Tensor, int, float, torch.Size))
+        self.sound &= getattr(x, "dtype", None) in (None, torch.float32, torch.bool)
         self.constants.append(id(x) if torch.is_tensor(x) else x)
         self.values.append(x)
         return len(self.values) - 1
@@ -732,18 +749,6 @@ class _Tape(torch.overrides.TorchFunctionMode):
         for function, places, keywords, place in self.calls:
             self.arrays[place] = function(*map(self.arrays.__getitem__, places), **keywords)
         return self.arrays[-1]
-
-
-def _straight() -> bool:
-    """Whether the code on the way to this call of torch has no branch and changes no state."""
-    frame: Any = sys._getframe(2)
-    while frame.f_code is not _Tape.record.__code__:
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        trusted = module.startswith("torch.") or code is Normaliser.forward.__code__
-        if not trusted and _branches_or_stores(code):
-            return False
-        frame = frame.f_back
-    return True
 
 
 @functools.cache
@@ -756,7 +761,8 @@ def _branches_or_stores(code: Any) -> bool:
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "exp", "log", "sqrt", "tanh")},
     **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
-    **{"__or__": np.bitwise_or, "view": np.ndarray.reshape, "argmax": np.ndarray.argmax},
+    **{"__or__": np.bitwise_or, "view": np.ndarray.reshape},
+    "argmax": lambda x, dim=None, keep=False: x.argmax(dim, keepdims=keep),
     "clamp": lambda x, min=-np.inf, max=np.inf: np.minimum(np.maximum(x, min), max),
     "expand_as": lambda x, like: x + np.zeros_like(like),
     # One matrix-vector product for each x, which keeps NumPy to one core.

@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import torch
 import tyro
 
 from benchmarks.report import markdown
@@ -210,6 +211,8 @@ def ratio(runs: Runs, baseline: Runs) -> str:
 def race(workload: str, rounds: int, beside: Path | None = None) -> str:
     """`beside` is a folder with other versions of the scripts, which then run too."""
     settings, contenders = WORKLOADS[workload]
+    if not torch.cpu._is_avx512_bf16_supported():  # Then float32 is the default anyway.
+        contenders = [x for x in contenders if "precision" not in x.changes]
     ours = [x for x in contenders if x.program not in ("SB3", "SBX") and not x.environments_only]
     ours = [x for x in ours if "workers" not in x.changes]  # Older scripts have no such flag.
     twins = {x.label: replace(x, label=f"beside {x.label}", root=beside) for x in ours if beside}

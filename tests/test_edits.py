@@ -250,6 +250,7 @@ UNREPLAYABLE = {
     "a branch on a tensor": f"{ACTING} if self.mean.sum() > 0 else -self.mean",
     "a branch on chance": f"{ACTING} if np.random.random() > 0.3 else -self.mean",
     "a number by chance": f"{ACTING} * np.random.random()",
+    "a call": f"        print()\n{ACTING}",
     "state": f"        Args.n = getattr(Args, 'n', 0) + 1\n{ACTING} * (Args.n // 5)",
 }
 
@@ -259,6 +260,8 @@ def rollouts(copy, fast, monkeypatch):
     copy.seed_everything(0)
     args = copy.Args(**tiny(copy.original, "Shifted", activation=copy.activation))
     agent = copy.Agent(copy.make_env(args), args)
+    if not fast:
+        monkeypatch.setattr(copy, "_IN_NUMPY", {})
     envs, actions, replays = copy.vectorise(lambda: copy.make_env(args), agent, args), [], []
     replay = copy._Tape.replay
     monkeypatch.setattr(copy._Tape, "replay", lambda *x: replays.append(1) or replay(*x))
@@ -268,7 +271,7 @@ def rollouts(copy, fast, monkeypatch):
         for weight in agent.parameters():
             weight.data += 0.3 * torch.randn_like(weight)
         start = [obs, info] if copy.original is ppo_discrete else [obs]
-        actions.append(copy.collect(agent, envs, *start, 20, fast)[0].action)
+        actions.append(copy.collect(agent, envs, *start, 20)[0].action)
     return torch.cat(actions), len(replays)
 
 
@@ -284,7 +287,7 @@ def rollouts(copy, fast, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_compiled_acting_is_the_readers_own(script, changes, replayed, activation, monkeypatch):
+def test_replayed_acting_is_the_readers_own(script, changes, replayed, activation, monkeypatch):
     results = []
     for fast in False, True:
         copy = edited(script, *changes)
