@@ -10,6 +10,8 @@ reward than usual followed it. A negative weight makes an action rarer.
 
     maximise  J = mean(ln pi(a|s) * adv)
 
+It learns from one rollout at a time: a fixed number of steps, which may span several episodes.
+
     python lessons/1_reinforce.py
 
 Shapes: T steps in a rollout, N environments, B samples, D observation features.
@@ -33,12 +35,12 @@ class Args:
     total_timesteps: int = 300_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 128  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 3e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.98  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -141,7 +143,7 @@ def estimate(rollout: Rollout, args: Args) -> Batch:
     """Give each action its advantage."""
     obs, action, reward, terminated, ended = rollout
     earned = discounted_return(reward, terminated, ended, args.gamma)  # (T, N)
-    # Without this baseline, all actions would look good wherever all rewards are positive.
+    # Subtract the mean, a baseline. Without it, positive rewards would make every action look good.
     adv = earned - earned.mean()
     columns = obs, action, adv
     return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
@@ -150,10 +152,10 @@ def estimate(rollout: Rollout, args: Args) -> Batch:
 def discounted_return(reward: Tensor, terminated: Tensor, ended: Tensor, gamma: float) -> Tensor:
     """What was earned from each step on, with later rewards counting less. Tensors are (T, N).
 
-    G_t = reward_t + gamma * G_{t+1}
+    earned_t = reward_t + gamma * (1 - terminated_t) * earned_{t+1}
     """
     # A time limit, or the rollout's end, stops us watching a task that would have gone on.
-    # We guess what we missed: the average reward, for ever.
+    # We guess what we missed: the average reward for ever, times 1 + gamma + gamma^2 + ...
     guess = reward.mean() / (1 - gamma)
     earned, future = torch.zeros_like(reward), guess
     for t in reversed(range(len(reward))):

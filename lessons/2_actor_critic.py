@@ -35,14 +35,14 @@ class Args:
     total_timesteps: int = 400_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 128  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 3e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.98  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     critic_steps: int = 20  # Gradient steps of the critic on each batch.
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -134,7 +134,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((obs, action, reward, next_obs, terminated, ended))
@@ -163,7 +163,7 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     adv = standardise(adv)
     columns = obs, action, adv, target
     return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)

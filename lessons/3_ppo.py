@@ -1,9 +1,9 @@
 """Lesson 3: proximal policy optimisation (PPO). Learn from each batch many times.
 
 Lesson 2 throws a batch away after one gradient step. With more steps, the policy pi drifts from
-pi_old, which played. The ratio r = pi(a|s) / pi_old(a|s) corrects for that: a sample counts for as
-much more as its action has become likelier. At r = 1, r * adv has the same gradient as lesson 2's
-ln pi * adv. Far from 1 the batch says little, so a clip takes away any gain from going there:
+pi_old, which played. The ratio r = pi(a|s) / pi_old(a|s) corrects for that: an action that is now
+twice as likely counts twice. At r = 1, r * adv has the same gradient as lesson 2's ln pi * adv.
+Far from 1 the batch says little, so a clip takes away any gain from going there:
 
     maximise  J = mean(min(r * adv, clip(r, 1 - eps, 1 + eps) * adv))
 
@@ -33,7 +33,7 @@ class Args:
     total_timesteps: int = 120_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 1e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 1e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.98  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     update_epochs: int = 10  # Passes over each batch. More learn more from it, and drift more.
@@ -42,7 +42,7 @@ class Args:
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -132,7 +132,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((obs, action, reward, next_obs, terminated, ended))
@@ -162,7 +162,7 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     adv = standardise(adv)
     old_log_prob = agent.policy(obs).log_prob(action)
     columns = obs, action, old_log_prob, adv, target

@@ -1,8 +1,8 @@
 """Lesson 5: PPO-B. Keep the policy near the old one with a logarithmic barrier.
 
-PPO's clip only stops rewarding a move. When other samples carry an action's ratio further still,
-nothing pushes back. A barrier does. It puts a wall at a distance delta from the old policy, and
-adds the logarithm of the room that is left, which falls without limit at the wall:
+PPO's clip only stops rewarding a move. All samples move the same weights, so others can carry an
+action's ratio further still, and nothing pushes back. A barrier does. It puts a wall at a distance
+delta from the old policy, and adds the logarithm of the room left, which is -inf at the wall:
 
     maximise  J = mean(r * adv + mu * ln(delta - distance))
     distance = (sqrt(pi(a|s)) - sqrt(pi_old(a|s)))^2
@@ -38,7 +38,7 @@ class Args:
     total_timesteps: int = 120_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 1e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 1e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.98  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     update_epochs: int = 10  # Passes over each batch. More learn more from it, and drift more.
@@ -48,7 +48,7 @@ class Args:
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -84,7 +84,7 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         vector_kwargs={"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP},
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
-    # The agent acts from -1 to 1, whatever the task's own bounds. A Gaussian has no bounds, so the
+    # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
     low, high = np.array([-1, 1], dtype=np.float32)
     envs = gym.wrappers.vector.RescaleAction(envs, low, high)
@@ -109,7 +109,7 @@ class Agent(nn.Module):
         inputs = gym.spaces.flatdim(envs.single_observation_space)
         outputs = gym.spaces.flatdim(envs.single_action_space)
         self.actor = mlp(inputs, outputs)
-        # The noise is learned too, as a logarithm so that it stays positive. It starts at 0.6.
+        # The std is learned too, as a logarithm so that it stays positive. It starts at 0.6.
         self.log_std = nn.Parameter(torch.full((outputs,), -0.5))
         self.critic = mlp(inputs, 1)
 
@@ -147,7 +147,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((obs, action, reward, next_obs, terminated, ended))
@@ -177,7 +177,7 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     adv = standardise(adv)
     old_log_prob = agent.policy(obs).log_prob(action)
     columns = obs, action, old_log_prob, adv, target
@@ -231,8 +231,8 @@ def barrier_objective(
 ) -> Tensor:
     """J = r * adv + mu * ln(delta - distance), for each sample.
 
-    A gradient step can jump the wall, where the logarithm is NaN. So close to the wall, and past
-    it, the logarithm goes on along its tangent, which keeps pushing back where a clamp would not.
+    A gradient step can jump the wall, where the logarithm is NaN. So from just short of the wall
+    we follow its tangent instead, which keeps pushing back where a clamp would not.
     """
     slack = delta - distance  # The room that is left before the wall.
     edge = delta / 100  # With less room than this, the tangent takes over.

@@ -13,7 +13,8 @@ One agent explores only near what it already does. DiCE trains K of lesson 4's, 
     g_div  = gradient of  mean(clip(r, 0, 1 + eps) * diversity return)
     direction = unit(unit(g_task) + unit(g_div)),  where unit(g) = g / |g|
 
-As in the paper, advantages are not standardised. Steps and returns are those of the whole team.
+KL, the Kullback-Leibler divergence, is 0 for equal distributions and grows as they part. As in the
+paper, advantages are not standardised. Steps and returns are those of the whole team.
 
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781
@@ -44,7 +45,7 @@ class Args:
     total_timesteps: int = 130_000  # How many actions to take in all.
     num_envs: int = 20  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 3e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.97  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.9  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     update_epochs: int = 4  # Passes over each batch. More learn more from it, and drift more.
@@ -56,7 +57,7 @@ class Args:
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -101,7 +102,7 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         vector_kwargs={"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP},
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
-    # The agent acts from -1 to 1, whatever the task's own bounds. A Gaussian has no bounds, so the
+    # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
     low, high = np.array([-1, 1], dtype=np.float32)
     envs = gym.wrappers.vector.RescaleAction(envs, low, high)
@@ -126,7 +127,7 @@ class Agent(nn.Module):
         inputs = gym.spaces.flatdim(envs.single_observation_space)
         outputs = gym.spaces.flatdim(envs.single_action_space)
         self.actor = mlp(inputs, outputs)
-        # The noise is learned too, as a logarithm so that it stays positive. It starts at 0.6.
+        # The std is learned too, as a logarithm so that it stays positive. It starts at 0.6.
         self.log_std = nn.Parameter(torch.full((outputs,), -0.5))
         self.critic = mlp(inputs, 1)
 
@@ -166,7 +167,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((obs, action, reward, next_obs, terminated, ended))
@@ -210,7 +211,7 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     old = agent.policy(obs)
     columns = obs, action, old.mean, old.stddev, old.log_prob(action), adv, target
     return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
@@ -260,8 +261,7 @@ def compute_losses(
     policy = agent.policy(batch.obs)
     log_prob = policy.log_prob(batch.action)  # (B,)
     ratio = (log_prob - batch.old_log_prob).exp()
-    # KL is 0 for equal distributions, and grows as they part. The penalty keeps the agents close
-    # enough to learn from each other's samples.
+    # The KL penalty keeps the agents close enough to learn from each other's samples.
     kl = kl_divergence(Independent(Normal(batch.old_mean, batch.old_std), 1), policy)  # (B,)
     objective = two_side_clip(ratio, batch.adv, args.clip_coef) - args.kl_coef * kl
     diversity_objective = two_side_clip(ratio, diversity, args.clip_coef)
@@ -272,8 +272,8 @@ def compute_losses(
 def two_side_clip(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:
     """J = clip(r, 0, 1 + eps) * adv, for each sample.
 
-    The two sides are good and bad actions. PPO lets a bad action with a huge ratio cost without
-    limit, and other agents' samples often have huge ratios.
+    The cap holds on two sides: for good actions, as in PPO, and for bad ones too. PPO lets a bad
+    action with a huge ratio cost without limit, and other agents' samples often have huge ratios.
     """
     return ratio.clamp(0, 1 + eps) * adv
 

@@ -46,7 +46,7 @@ class Args:
     total_timesteps: int = 170_000  # How many actions to take in all.
     num_envs: int = 64  # Copies of the environment, played side by side.
     num_steps: int = 16  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 3e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.98  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     update_epochs: int = 5  # Passes over each batch. More learn more from it, and drift more.
@@ -55,7 +55,7 @@ class Args:
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -116,7 +116,7 @@ class Agent(nn.Module):
         self.critic = mlp(self.gru.hidden_size, 1)
 
     def recall(self, obs: Tensor, ended: Tensor, memory: Tensor) -> Tensor:
-        """The memory (T, N, H) after each of T observations, given that (N, H) before the first."""
+        """The memory (T, N, H) after each of T observations, from a first memory (N, H)."""
         memories = []
         for t in range(len(obs)):
             memory = self.gru(obs[t], memory)
@@ -163,7 +163,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((memory.numpy(), obs, action, reward, next_obs, terminated, ended))
@@ -181,7 +181,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
 class Batch(NamedTuple):
     """N sequences of T samples to learn from. They stay in order, to rebuild the memory from."""
 
-    memory: Tensor  # (T, N, H)
+    memory: Tensor  # (T, N, H): only the first is used, as the rest are rebuilt from it.
     ended: Tensor  # (T, N)
     obs: Tensor  # (T, N, D)
     action: Tensor  # (T, N)
@@ -195,11 +195,11 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Give each action its advantage."""
     memory, obs, action, reward, next_obs, terminated, ended = rollout
     now = agent.recall(obs, ended, memory[0])  # (T, N, H)
-    # One look further, with nothing forgotten: next_obs belongs to the same episode as obs.
+    # V(s') needs the memory after next_obs. Nothing is wiped: it is in the same episode as obs.
     after = agent.gru(next_obs.flatten(0, 1), now.flatten(0, 1)).view_as(now)
     value, next_value = agent.value(now), agent.value(after)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     adv = standardise(adv)
     old_log_prob = agent.policy(now).log_prob(action)
     return Batch(memory, ended, obs, action, old_log_prob, adv, target)

@@ -6,11 +6,13 @@ PPO. Each later one has a second reward, novelty, with a critic and an advantage
     novelty = the least, over the earlier agents, of |a - that agent's mean action at s|
 
 The two rewards give two gradients. Where they agree, the step goes midway between them. Where they
-do not, it follows the task, less the part that would cost novelty. Unlike lesson 6's team, the
-agents share no samples. The last 100 episodes are the last agent's, who may not be the best.
+do not, it follows the task, less the part that would cost novelty. So no step gives novelty up, and
+an agent could end up doing the opposite of a good one. We ask for it only up to a threshold.
+
+Unlike lesson 6's team, the agents share no samples. The last 100 episodes are the last agent's.
 
 Zhang, Yu and Turk, "Learning Novel Policies for Tasks", 2019. The paper measures novelty with
-autoencoders of states, where we use the simpler distance above.
+autoencoders of states. The simpler distance, and stopping at a threshold, are not the paper's.
 
     python lessons/tnb.py
     diff lessons/4_gaussian_ppo.py lessons/tnb.py
@@ -38,17 +40,18 @@ class Args:
     total_timesteps: int = 320_000  # How many actions to take in all, by all the agents.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 3e-3  # Adam's first step size. It falls to 0, so the policy settles.
+    learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
     gamma: float = 0.95  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.9  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     update_epochs: int = 5  # Passes over each batch. More learn more from it, and drift more.
     num_minibatches: int = 4  # Gradient steps in each pass.
     clip_coef: float = 0.2  # eps: how far from 1 the ratio may go and still gain.
     num_agents: int = 2  # How many agents train in turn, each for an equal share of the steps.
+    novelty_threshold: float = 0.3  # How far from the earlier agents is different enough.
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     earlier: list[Agent] = []
@@ -105,7 +108,7 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         vector_kwargs={"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP},
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
-    # The agent acts from -1 to 1, whatever the task's own bounds. A Gaussian has no bounds, so the
+    # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
     low, high = np.array([-1, 1], dtype=np.float32)
     envs = gym.wrappers.vector.RescaleAction(envs, low, high)
@@ -130,7 +133,7 @@ class Agent(nn.Module):
         inputs = gym.spaces.flatdim(envs.single_observation_space)
         outputs = gym.spaces.flatdim(envs.single_action_space)
         self.actor = mlp(inputs, outputs)
-        # The noise is learned too, as a logarithm so that it stays positive. It starts at 0.6.
+        # The std is learned too, as a logarithm so that it stays positive. It starts at 0.6.
         self.log_std = nn.Parameter(torch.full((outputs,), -0.5))
         self.critic = mlp(inputs, 1)
         self.novelty_critic = mlp(inputs, 1)
@@ -173,7 +176,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((obs, action, reward, next_obs, terminated, ended))
@@ -205,7 +208,7 @@ def estimate(agent: Agent, earlier: list[Agent], rollout: Rollout, args: Args) -
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     adv = standardise(adv)
     old_log_prob = agent.policy(obs).log_prob(action)
 
@@ -214,8 +217,10 @@ def estimate(agent: Agent, earlier: list[Agent], rollout: Rollout, args: Args) -
     value, next_value = agent.novelty_value(obs), agent.novelty_value(next_obs)
     novelty_adv = gae(novelty, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
     novelty_target = value + novelty_adv
-    # The first agent has nobody to be unlike. With no novelty gradient, it is plain PPO.
-    novelty_adv = standardise(novelty_adv) if earlier else torch.zeros_like(adv)
+    # An agent that is the first, or different enough, gets no novelty gradient: it is plain PPO.
+    distance = novelty_reward(earlier, obs, agent.actor(obs)).mean()  # Noise does not count.
+    too_alike = earlier and distance < args.novelty_threshold
+    novelty_adv = standardise(novelty_adv) if too_alike else torch.zeros_like(adv)
 
     columns = obs, action, old_log_prob, adv, target, novelty_adv, novelty_target
     return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
@@ -227,7 +232,8 @@ def novelty_reward(earlier: list[Agent], obs: Tensor, action: Tensor) -> Tensor:
         return torch.zeros(obs.shape[:-1])
     means = torch.stack([agent.actor(obs) for agent in earlier])  # (K, T, N, A)
     # Actions beyond a bound all have the same effect, so going further out is nothing new.
-    distance = (action.clamp(-1, 1) - means.clamp(-1, 1)).norm(dim=-1)  # (K, T, N)
+    difference = action.clamp(-1, 1) - means.clamp(-1, 1)
+    distance = difference.square().mean(dim=-1).sqrt()  # (K, T, N): from 0 to 2, whatever A is.
     return distance.amin(dim=0)
 
 
@@ -332,4 +338,5 @@ if __name__ == "__main__":
 # Things to try:
 # 1. Print each agent's mean action with the pendulum hanging still, at obs (-1, 0, 0). Do they all
 #    start the swing the same way?
-# 2. Make `task_novelty_bisector` return task + novelty. What becomes of the later agents' returns?
+# 2. Run with --novelty-threshold 2, so that no agent is ever different enough, on a few seeds.
+#    Print `distance` in `estimate`. What happens to it, and to the second agent's return?

@@ -6,9 +6,10 @@ as they part. With pi_old the policy that played, and the ratio r = pi(a|s) / pi
 
     maximise  J = mean(r * adv)   subject to   mean(KL(pi_old || pi)) <= delta
 
-For a small step, J rises by g . step, where g is its gradient: the same as in lesson 2. The KL is
-step . F step / 2, where F is its matrix of second derivatives. So the best step is along F^-1 g.
-Conjugate gradients find that direction, and a line search checks the step's length.
+A small step in the weights raises J by the dot product g . step, where g is lesson 2's gradient.
+The KL starts at its minimum, so it has no slope and grows as step . F step / 2, where F is its
+matrix of second derivatives. The most gain for a given KL is then along F^-1 g. Conjugate gradients
+find that direction, and a line search checks the step's length. (This delta is not `gae`'s.)
 
 Schulman et al., "Trust Region Policy Optimization", https://arxiv.org/abs/1502.05477
 
@@ -39,16 +40,16 @@ class Args:
     total_timesteps: int = 120_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 128  # Steps of each copy between updates. More give steadier updates.
-    learning_rate: float = 3e-3  # Adam's first step size. Only the critic uses it.
+    learning_rate: float = 3e-3  # Adam's step size at first. Only the critic uses it.
     gamma: float = 0.98  # The discount, below 1: look about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     critic_steps: int = 20  # Gradient steps of the critic on each batch.
     max_kl: float = 0.01  # delta: how far one update may move the policy.
-    damping: float = 0.1  # More makes the step safer, and more like the plain gradient's.
+    damping: float = 0.1  # Added to F's diagonal. More gives a safer step, nearer the gradient.
 
 
 def train(args: Args) -> tuple[list[int], list[float]]:
-    """Returns two lists to plot: the steps taken by each episode's end, and its return."""
+    """Gives two lists to plot: the steps taken by each episode's end, and its return."""
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # Networks this small gain nothing from more.
     envs = make_envs(args)
@@ -140,7 +141,7 @@ def collect(
         ended = terminated | truncated  # Truncated means stopped by a time limit.
         next_obs = new_obs.copy()
         if ended.any():
-            # There, new_obs is already the next episode's start, not where the action led.
+            # A copy that ended has restarted, so its new_obs is not where the action led.
             next_obs[ended] = np.stack(info["final_obs"][ended])
             returns += info["episode"]["r"][ended].tolist()
         rows.append((obs, action, reward, next_obs, terminated, ended))
@@ -169,7 +170,7 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    target = value + adv  # What the critic expected, put right by the surprises.
     adv = standardise(adv)
     columns = obs, action, adv, target
     return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)

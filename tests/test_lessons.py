@@ -159,11 +159,11 @@ CHANGES = {
     },
     ("2_actor_critic", "trpo"): {"Args": "+4 -2", "train": "+2 -2", "update": "+22 -5"},
     ("4_gaussian_ppo", "tnb"): {
-        "Args": "+6 -5",
+        "Args": "+7 -5",
         "train": "+15 -20",
         "Agent": "+5 -0",
         "Batch": "+2 -0",
-        "estimate": "+11 -2",
+        "estimate": "+13 -2",
         "update": "+6 -1",
     },
     ("3_ppo", "recurrent_ppo"): {
@@ -504,7 +504,19 @@ def test_novelty_is_the_distance_to_the_nearest_earlier_agent():
             agent.actor[-1].weight.zero_()
             agent.actor[-1].bias.copy_(mean)
     action = torch.stack([t(0.3, -0.4), t(1, 0.8), t(9, 9)])
-    assert near(tnb.novelty_reward(earlier, torch.zeros(3, 1), action), [0.5, 0.2, 0])
+    novelty = tnb.novelty_reward(earlier, torch.zeros(3, 1), action)
+    assert near(novelty * 2**0.5, [0.5, 0.2, 0])  # A root mean square, over two dimensions.
+
+
+@pytest.mark.parametrize(("offset", "seeks_novelty"), [(0.39, True), (0.41, False)])
+def test_tnb_seeks_novelty_only_while_its_mean_action_is_too_alike(offset, seeks_novelty):
+    agent, rollout, args = play("tnb", novelty_threshold=0.4)
+    first = deepcopy(agent)
+    with torch.no_grad():
+        for who, mean in (first, 0), (agent, offset):
+            who.actor[-1].weight.zero_()
+            who.actor[-1].bias.fill_(mean)
+    assert tnb.estimate(agent, [first], rollout, args).novelty_adv.any() == seeks_novelty
 
 
 def test_the_first_agent_of_tnb_is_plain_ppo():
@@ -517,7 +529,7 @@ def test_the_first_agent_of_tnb_is_plain_ppo():
 
 def test_a_later_agent_of_tnb_bisects_two_ppo_gradients():
     earlier = [play("tnb")[0]]
-    agent, rollout, args = play_both_endings("tnb", **ONE_STEP)
+    agent, rollout, args = play_both_endings("tnb", novelty_threshold=2, **ONE_STEP)
     batch = tnb.estimate(agent, earlier, rollout, args)
     # Lesson 4, given the novelty reward and the novelty critic, is the reference for that half.
     twin = deepcopy(agent)
@@ -547,7 +559,7 @@ def test_tnb_shares_the_steps_among_agents_that_each_know_all_before_them(monkey
     monkeypatch.setattr(tnb, "novelty_reward", spy)
     small = {"num_agents": 3, "num_envs": 1, "num_steps": 5, "total_timesteps": 28}
     steps, _ = tnb.train(tnb.Args(env_id=line("tnb"), **small, **ONE_STEP))
-    assert known == [0, 0, 1, 1, 2, 2]
+    assert known == [0] * 4 + [1] * 4 + [2] * 4  # Two batches each, and two calls a batch.
     assert steps == [5, 10, 15, 20, 25, 30]
 
 
