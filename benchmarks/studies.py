@@ -120,6 +120,10 @@ def shortened(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return each_with(variants, "500k", total_timesteps=500_000)
 
 
+def _raw(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return each_with(variants, "raw", norm_obs=False)
+
+
 def mujoco(names: str) -> list[str]:
     return [f"{name}-v5" for name in names.split()]
 
@@ -158,6 +162,7 @@ SAC_TEAMS: dict[str, dict[str, Any]] = {"share-batch": {}, "share-buffer": {"sha
 SAC_MODES = SAC_TEAMS | {"plain": {"num_agents": 1, "num_envs": 1, "diversity": False}}
 # Plain SAC with as many updates as each agent of a team gets.
 EQUAL_UPDATES = SAC_MODES | {"plain": SAC_MODES["plain"] | {"updates_per_step": 0.2}}
+_SHORT_SAC = each_with(EQUAL_UPDATES, "short", **SAC_PENDULUM)
 ABLATIONS: dict[str, dict[str, Any]] = {
     "full": {},
     "no-ce": {"collaborate": False},
@@ -234,9 +239,10 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS[1:2]),
     ],
     "dice-sac": [
-        *cross("dice_sac", each_with(EQUAL_UPDATES, "short", **SAC_PENDULUM), ["Pendulum-v1"], 1),
-        *cross("dice_sac", EQUAL_UPDATES, RUNNERS[:1], 1),
-        *cross("dice_sac", each_with(SAC_TEAMS, "whole", **WHOLE_BATCH), RUNNERS[:1], 1),
+        *cross("dice_sac", {x: EQUAL_UPDATES[x] for x in ("share-batch", "plain")}, RUNNERS[:1], 1),
+        *cross("dice_sac", _raw(EQUAL_UPDATES), RUNNERS[:1], 1),
+        *cross("dice_sac", _raw(each_with(SAC_TEAMS, "whole", **WHOLE_BATCH)), RUNNERS[:1], 1),
+        *cross("dice_sac", _raw(_SHORT_SAC), ["Pendulum-v1"], 1),
     ],
     # The papers' claims, at budgets that one machine can afford.
     "barrier-against-clip": cross("ppo_b_mujoco", BARRIER_AND_CLIP, PPO_B_TASKS),
