@@ -1328,6 +1328,7 @@ def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None
         with closing(_SideBySide(make, count)) as envs:
             for method, keywords in iter(pipe.recv, None):
                 pipe.send(getattr(envs, method)(**keywords))
+                _comes_soon(pipe)
     except BaseException as error:
         failure: Any = RuntimeError(repr(error))
         with suppress(Exception):  # Not every exception survives the way to another process.
@@ -1338,12 +1339,23 @@ def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None
             pipe.send_bytes(cloudpickle.dumps(failure))
 
 
+def _comes_soon(pipe: Any) -> bool:
+    """Watch for a message for a moment. A core that has gone to sleep is slow to wake."""
+    deadline = time.perf_counter() + 0.002
+    while hasattr(os, "sched_yield") and time.perf_counter() < deadline:
+        if pipe.poll():
+            return True
+        os.sched_yield()
+    return False
+
+
 def _receive(process: Any, pipe: Any) -> Any:
     answer = None
     with suppress(EOFError, OSError):
-        while process.is_alive() and not pipe.poll(1):
-            pass
-        answer = pipe.recv() if pipe.poll() else None
+        ready = _comes_soon(pipe)
+        while not ready and process.is_alive():
+            ready = pipe.poll(1)
+        answer = pipe.recv() if ready or pipe.poll() else None
     if isinstance(answer, Exception):  # A class of __main__ may arrive as a twin of itself.
         raise RunError(*answer.args) if type(answer).__name__ == "RunError" else answer
     if answer is None:
