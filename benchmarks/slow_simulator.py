@@ -14,4 +14,8 @@ class Slow(gym.Wrapper):
         return self.env.step(action)
 
 
-gym.register("Slow-v0", lambda: Slow(gym.make("Pendulum-v1")), disable_env_checker=True)
+def make(**options: Any) -> gym.Env:
+    return Slow(gym.make("Pendulum-v1", **options))
+
+
+gym.register("Slow-v0", make, disable_env_checker=True)
