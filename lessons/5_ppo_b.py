@@ -35,7 +35,7 @@ from torch.distributions import Independent, Normal
 class Args:
     env_id: str = "Pendulum-v1"  # The task: a Gymnasium environment with continuous actions.
     seed: int = 1  # The same seed gives the same run.
-    total_timesteps: int = 120_000  # How many actions to take in all.
+    total_timesteps: int = 200_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
     learning_rate: float = 1e-3  # Adam's step size at first. It falls to 0, so the policy settles.

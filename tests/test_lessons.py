@@ -142,7 +142,7 @@ CHANGES = {
         "update": "+8 -5",
     },
     ("3_ppo", "4_gaussian_ppo"): {
-        "Args": "+1 -1",
+        "Args": "+2 -2",
         "make_envs": "+5 -0",
         "Agent": "+6 -2",
         "Rollout": "+1 -1",
