@@ -31,7 +31,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -533,9 +533,12 @@ class Adam(nn.Module):
     weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
     """
 
-    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
+    def __init__(
+        self, weights: Iterable[Tensor], lr: float, lr_scales: Mapping[Tensor, float] | None = None
+    ) -> None:
         super().__init__()
         self.weights = [weight for weight in weights if weight.requires_grad and weight.numel()]
+        self.lr_scales = [(lr_scales or {}).get(weight, 1) for weight in self.weights]
         self.sizes = [self._join([weight]).shape[-1] for weight in self.weights]
         self.m = nn.Buffer(torch.zeros_like(self._join(self.weights)))
         self.v = nn.Buffer(torch.zeros_like(self.m))
@@ -560,8 +563,8 @@ class Adam(nn.Module):
         # Both means start at 0, so early on they are too small by these factors.
         m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, -1)
-        for weight, change in zip(self.weights, changes, strict=True):
-            weight -= change.view_as(weight)
+        for weight, change, scale in zip(self.weights, changes, self.lr_scales, strict=True):
+            weight -= scale * change.view_as(weight)
 
 
 def _set_learning_rate(optimiser: Adam | torch.optim.Optimizer, lr: float) -> None:
@@ -1209,8 +1212,8 @@ def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
 def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
-    _refuse_changes(args, checkpoint, fixed)
+    of_the_agent = "activation", "hidden_size", "norm_critic", "norm_obs", "num_agents"
+    _refuse_changes(args, checkpoint, of_the_agent)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)

@@ -35,7 +35,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
@@ -66,15 +66,20 @@ class Args:
     total_timesteps: Steps = 1_000_000  # Environment steps, rounded down to whole rollouts.
 
     num_envs: Count = 16  # Environments played side by side. More give a more varied rollout.
-    num_steps: Count = 128  # Steps of each environment in a rollout. More give steadier updates.
+    num_steps: Count = 64  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
-    num_minibatches: Count = 8  # Gradient steps in each pass.
+    # Make no more passes once the policy is this far, in KL, from the one that played. 0: no limit.
+    max_kl: Weight = field(default=0.02, kw_only=True)
+    num_minibatches: Count = 4  # Gradient steps in each pass.
     learning_rate: Positive = 4e-4  # Adam's step size.
+    # The critic's step size and the std's, as multiples of that. Neither has to stay near its past.
+    critic_lr_scale: Positive = field(default=3.0, kw_only=True)
+    std_lr_scale: Positive = field(default=2.0, kw_only=True)
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
 
-    gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.92  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gamma: Fraction = 0.995  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.82  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
@@ -84,14 +89,18 @@ class Args:
     clip_coef: Positive = 0.2  # For clip: how far from 1 the ratio may go and still gain.
     kl_target: Positive = 0.01  # For kl-penalty: the KL per rollout that the penalty adapts to.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
+    bound_coef: Weight = field(default=0.1, kw_only=True)  # Cost of aiming past an action's bounds.
     vf_coef: Weight = 0.5  # Weight of the critic's loss.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     hidden_size: Count = 64  # Width of the two hidden layers, in the actor and in the critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
-    # Log of the first action noise, where the bounds are -1 and 1. Default: noise of length 1.
-    init_log_std: LogStd = None
+    # Give the critic twice the width, LayerNorm and ReLU, in place of the actor's kind of network.
+    norm_critic: bool = field(default=True, kw_only=True)
+    # Length of the first action noise, over all dimensions, where the bounds are -1 and 1.
+    init_noise: Positive = field(default=1.3, kw_only=True)
+    init_log_std: LogStd = None  # Or give the log of the first std, for each dimension.
 
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... For networks this small, auto is the CPU.
@@ -121,7 +130,9 @@ def learn(
 
     Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
     """
-    adam = Adam(agent.parameters(), args.learning_rate)
+    lr_scales: dict[Tensor, float] = {agent.log_std: args.std_lr_scale}
+    lr_scales |= dict.fromkeys(agent.critic.parameters(), args.critic_lr_scale)
+    adam = Adam(agent.parameters(), args.learning_rate, lr_scales)
     scale_rewards = RewardScaler(args.num_envs, args.gamma).to(_device(agent))
     if keep:
         keep(adam=adam, reward_scaler=scale_rewards)
@@ -153,6 +164,8 @@ def learn(
             with _mode(agent, training=True):  # This matters only if you add dropout.
                 for rows in order.tensor_split(args.num_minibatches):
                     fast_update(agent, adam, batch, rows, args)
+            if args.max_kl and old.kl(agent.policy(rollout.obs)).mean() > args.max_kl:
+                break
 
         # 4. Adapt and report. The normaliser moves only now, so that `old` is what really played.
         agent.normaliser.observe(raw.obs.flatten(0, 1))
@@ -268,7 +281,7 @@ def update(agent: "Agent", adam: "Adam", batch: Batch, rows: Tensor, args: Args)
 def compute_loss(agent: "Agent", batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """loss = -J + vf_coef * value loss - ent_coef * entropy, where J is the policy's objective.
 
-    It also returns numbers to log.
+    To that it adds a cost for means beyond the bounds. It also returns numbers to log.
     """
     policy, value = agent.policy(batch.obs), agent.value(batch.obs)
     log_prob = policy.log_prob(batch.action)  # (B,)
@@ -283,6 +296,9 @@ def compute_loss(agent: "Agent", batch: Batch, args: Args) -> tuple[Tensor, dict
         value_loss = squared_error(value, batch.target)
     policy_loss, entropy = -objective.mean(), policy.entropy().mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    # Past a bound, all samples are cut to the same action, and nothing else would pull a mean back.
+    overshoot = (policy.mean.abs() - agent.bound).clamp(min=0)  # (B, A)
+    loss = loss + args.bound_coef * overshoot.square().sum(-1).mean()
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
 
@@ -341,13 +357,16 @@ class Agent(nn.Module):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
         self.to_env = BoxActions(env.action_space)
+        bound = torch.tensor(np.where(self.to_env.bounded, 1, np.inf)).flatten().float()
+        self.bound = nn.Buffer(bound, persistent=False)  # (A,), in the policy's units.
         self.features = Features(env.observation_space)
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
         # A tiny last layer starts every action near the middle of its range.
         self.actor = mlp(self.features.size, self.to_env.size, args, last_gain=0.01)
-        log_std = first_log_std(self.to_env.size, args)
+        log_std = first_log_std(self.to_env.size, args, args.init_noise)
         self.log_std = nn.Parameter(torch.full((self.to_env.size,), log_std))
-        self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
+        critic = _norm_mlp if args.norm_critic else mlp
+        self.critic = critic(self.features.size, 1, args, last_gain=1.0)
         self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
 
     def policy(self, obs: Tensor) -> "Gaussian":
@@ -406,6 +425,14 @@ def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequentia
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(first, activation(), second, activation(), last)
+
+
+def _norm_mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
+    """LayerNorm keeps a network able to learn while its targets move (arXiv 2402.18762)."""
+    wide = replace(args, hidden_size=2 * args.hidden_size, activation="relu")
+    first, relu, second, *rest = mlp(inputs, outputs, wide, last_gain)
+    norm = nn.LayerNorm(wide.hidden_size, elementwise_affine=False)
+    return nn.Sequential(first, norm, relu, second, norm, *rest)
 
 
 def first_log_std(dimensions: int, args: Args, length: float = 1) -> float:
@@ -560,9 +587,12 @@ class Adam(nn.Module):
     weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
     """
 
-    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
+    def __init__(
+        self, weights: Iterable[Tensor], lr: float, lr_scales: Mapping[Tensor, float] | None = None
+    ) -> None:
         super().__init__()
         self.weights = [weight for weight in weights if weight.requires_grad and weight.numel()]
+        self.lr_scales = [(lr_scales or {}).get(weight, 1) for weight in self.weights]
         self.sizes = [self._join([weight]).shape[-1] for weight in self.weights]
         self.m = nn.Buffer(torch.zeros_like(self._join(self.weights)))
         self.v = nn.Buffer(torch.zeros_like(self.m))
@@ -587,8 +617,8 @@ class Adam(nn.Module):
         # Both means start at 0, so early on they are too small by these factors.
         m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, -1)
-        for weight, change in zip(self.weights, changes, strict=True):
-            weight -= change.view_as(weight)
+        for weight, change, scale in zip(self.weights, changes, self.lr_scales, strict=True):
+            weight -= scale * change.view_as(weight)
 
 
 def _set_learning_rate(optimiser: Adam | torch.optim.Optimizer, lr: float) -> None:
@@ -1123,7 +1153,6 @@ import traceback
 import zipfile
 from collections import Counter
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.metadata import version
 
@@ -1139,7 +1168,15 @@ from tqdm import tqdm
 
 FORMAT = 2  # The version of what a checkpoint holds.
 # Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
-_FORMAT_1_SETTINGS: dict[str, Any] = {"workers": 1}
+_FORMAT_1_SETTINGS: dict[str, Any] = {
+    "workers": 1,
+    "critic_lr_scale": 1.0,
+    "std_lr_scale": 1.0,
+    "norm_critic": False,
+    "max_kl": 0.0,
+    "bound_coef": 0.0,
+    "init_noise": 1.0,
+}
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
 _SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
@@ -1677,8 +1714,8 @@ def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
 def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    fixed = "activation", "hidden_size", "norm_obs", "num_agents"  # These would change the agent.
-    _refuse_changes(args, checkpoint, fixed)
+    of_the_agent = "activation", "hidden_size", "norm_critic", "norm_obs", "num_agents"
+    _refuse_changes(args, checkpoint, of_the_agent)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)

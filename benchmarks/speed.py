@@ -43,6 +43,8 @@ SB3, SBX = Contender("SB3", "SB3"), Contender("SBX", "SBX")
 MLP = {"threads": 1, "hidden_size": 64, "norm_obs": True}
 ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantages once a rollout.
 EAGER = ONCE | {"compile": False}
+# The peers have none of these additions.
+PLAIN = {"max_kl": 0.0, "bound_coef": 0.0, "norm_critic": False}
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
 SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
 MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
@@ -52,7 +54,7 @@ TWO = {"workers": 2}
 
 def on_two_cores(env_id: str, rollouts: int, *others: Contender) -> Any:
     """ppo_continuous.py at its defaults, with one worker and with two."""
-    settings = MLP | ppo(16, 128, 10, 8) | {"env_id": env_id, "total_timesteps": rollouts * 2048}
+    settings = MLP | ppo(16, 64, 10, 4) | {"env_id": env_id, "total_timesteps": rollouts * 2048}
     return settings, [
         Contender("ppo_continuous", "ppo_continuous", cores=2),
         Contender("--workers 2", "ppo_continuous", TWO, cores=2),
@@ -77,10 +79,10 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
         [
             SB3,
             SBX,
-            Contender("ppo_continuous", "ppo_continuous", ONCE),
-            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE),
-            Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER),
-            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER),
+            Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
+            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE | PLAIN),
+            Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER | PLAIN),
+            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER | PLAIN),
             Contender("environments alone", "ppo_continuous", environments_only=True),
         ],
     ),
@@ -96,7 +98,10 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
     ),
     "team": (
         MLP | ppo(20, 100, 10, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 10 * 2000},
-        [Contender("ppo_continuous", "ppo_continuous", ONCE), Contender("dice_ppo", "dice_ppo")],
+        [
+            Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
+            Contender("dice_ppo", "dice_ppo"),
+        ],
     ),
     "sac": (
         {"env_id": "HalfCheetah-v5", "threads": 1, "num_envs": 1, "hidden_size": 256}
@@ -117,7 +122,7 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             Contender("SB3 DummyVecEnv", "SB3", cores=2),
             Contender("SBX SubprocVecEnv", "SBX", {"async_envs": True}, cores=2),
             Contender("SBX DummyVecEnv", "SBX", cores=2),
-            Contender("ppo_continuous --workers 2", "ppo_continuous", ONCE | TWO, cores=2),
+            Contender("ppo_continuous --workers 2", "ppo_continuous", ONCE | PLAIN | TWO, cores=2),
             Contender("environments alone", "ppo_continuous", TWO, True, cores=2),
         ],
     ),
@@ -156,6 +161,11 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
 def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
     """Steady steps a second, peak megabytes, and the seconds spent on anything but steady work."""
     settings = settings | contender.changes
+    if (
+        contender.root != ROOT
+    ):  # An older script may lack a flag, and then does without the feature.
+        source = (contender.root / f"{contender.program}.py").read_text("utf-8")
+        settings = {name: x for name, x in settings.items() if name not in PLAIN or name in source}
     ours = contender.program not in ("SB3", "SBX") and not contender.environments_only
     if ours:
         words = [contender.program, *flags(settings), "--device", "cpu", "--run-dir", "run"]

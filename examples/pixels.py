@@ -13,6 +13,7 @@ import sys
 import time
 from collections import deque
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,8 @@ def main(
             norm_obs=False,  # Picture has scaled the pixels, and all of them alike.
             compile=False,
         )
+        if continuous:  # The critic's larger step is for the script's own, with its LayerNorm.
+            args = replace(args, critic_lr_scale=1)
         script.check_settings(args)
         torch.manual_seed(seed)  # `learn` seeds the environments only.
         agent = cnn_agent(script, env, args)

@@ -46,6 +46,8 @@ def tiny(script, env="Probe", kwargs=None, **changes):
         settings |= {"learning_starts": 8, "batch_size": 8}
     else:
         settings |= {"num_steps": 8, "num_minibatches": 1, "update_epochs": 2}
+    if hasattr(script.Args, "max_kl"):
+        settings |= {"max_kl": 0.0}  # So that a test knows how many updates there are.
     if script in DICE:
         settings |= {"num_agents": min(2, changes.get("num_envs", 2))}
     return settings | changes

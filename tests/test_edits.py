@@ -176,11 +176,14 @@ def test_a_weight_that_a_team_cannot_split_is_refused(script):
 def test_a_torch_optimiser_steps_and_is_saved(script):
     """Given torch's Adam in place of ours, a run and its resumption must end as ours do."""
     changes = hunks("Another optimiser in a team" if script in DICE else "Another optimiser")
+    if script in (ppo_discrete, ppo_b_atari):  # These have no lr_scales.
+        changes[0][0] = "    adam = Adam(agent.parameters(), args.learning_rate)\n"
     swap = r"RMSprop\((.*)\)", r"Adam(\1, eps=1e-5)"
     copies = edited(script, *((old, re.sub(*swap, new)) for old, new in changes)), edited(script)
     agents = []
     for copy in copies:
         exact = {"precision": "float32"} if script in (dice_sac, ppo_b_atari) else {}
+        exact |= {"critic_lr_scale": 1, "std_lr_scale": 1} if script in GAUSSIAN else {}
         folder = run(copy, **exact)[2]["run_dir"]
         agents.append(copy.resume(folder, total_timesteps=48)[0].state_dict())
     torch.testing.assert_close(*agents, atol=1e-4, rtol=1e-3)

@@ -237,6 +237,8 @@ def script_args(script, args, *names, **settings):
     """The lesson's settings. Its loss has no entropy bonus and no weight on the critic."""
     settings |= {name: getattr(args, name) for name in ("gamma", "gae_lambda", *names)}
     plain = {"vf_coef": 1.0, "ent_coef": 0.0, "clip_vloss": False, "norm_obs": False}
+    if hasattr(script.Args, "norm_critic"):
+        plain |= {"norm_critic": False, "bound_coef": 0.0}
     return script.Args(hidden_size=64, activation="tanh", **plain, **settings)
 
 

@@ -28,7 +28,7 @@ OWN = {
     "vectorise": "ppo_discrete",
     "_begin": "ppo_b_atari",
     "_check_budget": "dice_ppo dice_sac",
-    "_FORMAT_1_SETTINGS": "ppo_discrete dice_ppo dice_sac ppo_b_atari",
+    "_FORMAT_1_SETTINGS": "ppo_b_mujoco ppo_discrete dice_ppo dice_sac ppo_b_atari",
     "train": "dice_ppo dice_sac ppo_b_atari",
     "_build_agent": "ppo_b_atari",
     "bytes_per_sample": "ppo_discrete dice_ppo ppo_b_atari",

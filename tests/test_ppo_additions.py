@@ -1,0 +1,95 @@
+"""What the Gaussian scripts add to the PPO paper: each does its job, and its flag turns it off."""
+
+import pytest
+import torch
+
+import ppo_b_mujoco
+import ppo_continuous
+from helpers import each, near, t, tiny, train
+
+GAUSSIAN = [ppo_continuous, ppo_b_mujoco]
+
+
+def agent_for(script, actions="box", **changes):
+    args = script.Args(**tiny(script, kwargs={"actions": actions}, **changes))
+    return script.Agent(script.make_env(args), args), args
+
+
+@each(GAUSSIAN)
+def test_epochs_stop_after_the_first_that_passes_max_kl(script, updates):
+    calls = updates(script)
+    settings = {"total_timesteps": 16, "update_epochs": 6, "learning_rate": 0.01}
+    train(script, max_kl=0, **settings)
+    assert len(calls) == 6
+    obs = calls[0]["batch"].obs
+    old, *later = (call["agent"].policy(obs) for call in calls)
+    drift = [old.kl(policy).mean().item() for policy in later]  # After epochs 1 to 5.
+    assert drift == sorted(drift)
+    for max_kl, epochs in (drift[0] / 2, 1), ((drift[2] + drift[3]) / 2, 4), (1e9, 6):
+        calls.clear()
+        train(script, max_kl=max_kl, **settings)
+        assert len(calls) == epochs
+
+
+@each(GAUSSIAN)
+def test_the_critic_and_the_std_step_by_their_multiples(script, updates):
+    calls = updates(script)
+    scales = {"critic_lr_scale": 4, "std_lr_scale": 0.5}
+    agent, _ = train(script, total_timesteps=16, update_epochs=1, learning_rate=0.01, **scales)
+    before = dict(calls[0]["agent"].named_parameters())
+    # Adam's first step is as long as its step size, wherever the gradient is not tiny.
+    longest = {}
+    for name, weight in agent.named_parameters():
+        part = name.partition(".")[0]
+        longest[part] = max(longest.get(part, 0), (weight - before[name]).abs().max().item())
+    assert longest == pytest.approx({"actor": 0.01, "critic": 0.04, "log_std": 0.005}, rel=0.02)
+
+
+@each(GAUSSIAN)
+@pytest.mark.parametrize(
+    ("actions", "means", "cost"),
+    [
+        ("lopsided", (0.9, -1), 0),
+        ("lopsided", (1.5, -3), 0.5**2 + 2**2),
+        ("unbounded", (1.5, -3), 0),
+    ],
+)
+def test_only_a_mean_past_a_bound_costs(script, actions, means, cost, updates):
+    calls = updates(script)
+    train(script, kwargs={"actions": actions}, total_timesteps=16)
+    agent, batch = calls[0]["agent"], calls[0]["batch"]
+    agent.actor[-1].weight.data.zero_()
+    agent.actor[-1].bias.data = t(*means)
+    batch = batch._replace(adv=0 * batch.adv)
+    off, on = (
+        script.compute_loss(agent, batch, script.Args(objective="clip", bound_coef=x))[0]
+        for x in (0, 2)
+    )
+    assert near(on - off, [2 * cost], 1e-4)
+
+
+@each(GAUSSIAN)
+def test_the_normed_critic_ignores_the_size_of_its_hidden_weights(script):
+    obs = torch.randn(50, 1) + 3
+    for norm_critic in True, False:
+        agent, _ = agent_for(script, norm_critic=norm_critic)
+        first, second, _ = (x for x in agent.critic if isinstance(x, torch.nn.Linear))
+        assert second.weight.shape == ((16, 16) if norm_critic else (8, 8))
+        before = agent.value(obs)
+        first.weight.data *= 10
+        second.weight.data *= 10
+        assert torch.allclose(agent.value(obs), before, atol=1e-3) == norm_critic
+
+
+@each(GAUSSIAN)
+def test_a_run_keeps_its_kind_of_critic(script):
+    train(script, norm_critic=True, run_dir="run")
+    for reopen in script.load, script.resume:
+        with pytest.raises(script.RunError, match=r"norm.critic"):
+            reopen("run", norm_critic=False)
+
+
+@each(GAUSSIAN)
+def test_the_first_noise_has_the_given_length_unless_a_std_is_given(script):
+    assert near(agent_for(script, "matrix", init_noise=2)[0].log_std.exp().norm(), [2])
+    assert near(agent_for(script, "matrix", init_noise=2, init_log_std=-1)[0].log_std, [-1] * 6)
