@@ -69,8 +69,7 @@ class Args:
     num_envs: Count = 16  # Environments played side by side. More give a more varied rollout.
     num_steps: Count = 512  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
-    # Make no more passes once the policy is this far, in KL, from the one that played. 0: no limit.
-    max_kl: Weight = field(default=0.0, kw_only=True)
+    max_kl: Weight = field(default=0.0, kw_only=True)  # A KL drift that ends the passes. 0: none.
     num_minibatches: Count = 32  # Gradient steps in each pass.
     learning_rate: Positive = 3e-4  # Adam's step size.
     # The critic's step size and the std's, as multiples of that. Neither has to stay near its past.
@@ -302,7 +301,7 @@ def compute_loss(agent: "Agent", batch: Batch, args: Args) -> tuple[Tensor, dict
     policy_loss, entropy = -objective.mean(), policy.entropy().mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     # Past a bound, all samples are cut to the same action, and nothing else would pull a mean back.
-    overshoot = (policy.mean.abs() - agent.bound).clamp(min=0)  # (B, A)
+    overshoot = (policy.mean.abs() - 1).clamp(min=0) * agent.bounded  # (B, A)
     loss = loss + args.bound_coef * overshoot.square().sum(-1).mean()
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
@@ -375,8 +374,7 @@ class Agent(nn.Module):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
         self.to_env = BoxActions(env.action_space)
-        bound = torch.tensor(np.where(self.to_env.bounded, 1, np.inf)).flatten().float()
-        self.bound = nn.Buffer(bound, persistent=False)  # (A,), in the policy's units.
+        self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         self.features = Features(env.observation_space)
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
         # A tiny last layer starts every action near the middle of its range.

@@ -2,7 +2,8 @@
 
     python -m benchmarks.manual
 
-The diagrams come from the scripts' own functions, and the results from benchmarks/results.
+The diagrams come from the scripts' own functions, and the results from benchmarks/results, whose
+README.md gets every seed's score.
 """
 
 import re
@@ -10,15 +11,28 @@ import re
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.report import Groups, comparison_table, group, plot, score_table
-from benchmarks.studies import ROOT, STUDIES
+from benchmarks.report import (
+    Groups,
+    Summary,
+    comparison_table,
+    group,
+    last_tenth,
+    markdown,
+    number,
+    plot,
+    score_table,
+)
+from benchmarks.studies import ROOT, STUDIES, SUMMARIES
 from benchmarks.summaries import RETURN
 from dice_ppo import fuse_gradients, two_side_clip
 from ppo_b_mujoco import barrier_objective, clipped_objective, root_distance
 
 FIGURES = ROOT / "docs/figures"
 RESULTS = ROOT / "docs/results.md"
+_EVERY_SEED = SUMMARIES / "README.md"
 DIAGNOSTICS = ["losses/ratio", "losses/entropy", "losses/gradient_cosine"]
+# In these, an agent plays so few episodes that reward_100 spans half its run or more.
+_BY_LAST_TENTH = "dice-ablations", "dice-team-sizes", "dice-sac"
 TABLE = re.compile(r"<!-- study: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
@@ -79,15 +93,50 @@ def stored_runs(study: str) -> Groups:
     return group([run for _, run in found], names)
 
 
+def _reward_100(runs: list[Summary]) -> str:
+    scores = [run["reward_100"] for run in runs]
+    spread = f" ({number(min(scores))} to {number(max(scores))})" if len(runs) > 1 else ""
+    return number(sum(scores) / len(scores)) + spread
+
+
+def _short_table(study: str) -> str:
+    """A score for each task and method, turned so that at most five stand side by side."""
+    groups = stored_runs(study)
+    score, title = _reward_100, "`reward_100`"
+    if study in _BY_LAST_TENTH:
+        score, title = last_tenth, "Last tenth"
+    methods = list(dict.fromkeys(name for runs in groups.values() for name in runs))
+    lines = [[title, *methods]]
+    for task, runs in groups.items():
+        lines.append([task, *(score(runs[name]) if name in runs else "" for name in methods)])
+    if len(methods) > 4 or len(methods) < len(groups) <= 5:
+        lines = [list(column) for column in zip(*lines, strict=True)]
+    return markdown(lines[0], lines[1:])
+
+
 def filled_results() -> str:
     """The results page, with each marked table made afresh from the stored summaries."""
+    return TABLE.sub(
+        lambda marker: f"<!-- study: {marker[1]} -->\n{_short_table(marker[1])}\n<!-- end -->",
+        RESULTS.read_text("utf-8"),
+    )
 
-    def table(marker: re.Match[str]) -> str:
-        groups = stored_runs(marker[1])
-        tables = f"{score_table(groups)}\n\n{comparison_table(groups)}".strip()
-        return f"<!-- study: {marker[1]} -->\n{tables}\n<!-- end -->"
 
-    return TABLE.sub(table, RESULTS.read_text("utf-8"))
+def _stored_studies() -> list[str]:
+    return [name for name in STUDIES if not name.startswith("full-") and stored_runs(name)]
+
+
+def _every_seed() -> str:
+    """A page with each study's full tables and its curves."""
+    parts = [
+        "# Every seed of every study",
+        "`python -m benchmarks.manual` writes this page from the summaries beside it. "
+        "[Results](../../docs/results.md) has the method and the verdicts.",
+    ]
+    for study in _stored_studies():
+        groups, figure = stored_runs(study), f"![Curves](../../docs/figures/study-{study}.png)"
+        parts += [f"## {study}", score_table(groups), comparison_table(groups), figure]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def main() -> None:
@@ -98,7 +147,8 @@ def main() -> None:
     draw_toy_barrier()
     draw_fusion()
     RESULTS.write_text(filled_results(), "utf-8")
-    for study in TABLE.findall(RESULTS.read_text("utf-8")):
+    _EVERY_SEED.write_text(_every_seed(), "utf-8")
+    for study in _stored_studies():
         tags = DIAGNOSTICS if study == "dice-ablations" else []
         plot(stored_runs(study), FIGURES / f"study-{study}.png", RETURN, *tags)
 

@@ -120,6 +120,10 @@ def shortened(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return each_with(variants, "500k", total_timesteps=500_000)
 
 
+def _briefly(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return each_with(variants, "200k", total_timesteps=200_000)
+
+
 def _raw(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return each_with(variants, "raw", norm_obs=False)
 
@@ -137,6 +141,7 @@ DEFAULT: dict[str, dict[str, Any]] = {"default": {}}
 RUNNERS = mujoco("HalfCheetah Hopper Walker2d")
 PPO_B_TASKS = RUNNERS + mujoco("InvertedPendulum InvertedDoublePendulum Reacher Swimmer")
 DICE_TASKS = RUNNERS + mujoco("Ant Humanoid")
+_UNTUNED = mujoco("InvertedDoublePendulum Reacher Swimmer")  # No setting was chosen on these.
 DICE_GRIDS = [f"MiniGrid-{x}-v0" for x in ("Empty-8x8", "DoorKey-5x5", "FourRooms", "UnlockPickup")]
 
 BARRIER_AND_CLIP = DEFAULT | {"clip": {"objective": "clip"}}
@@ -149,7 +154,19 @@ SMALL_ROLLOUTS = each_with(
     num_minibatches=8,
     learning_rate=0.0004,
 )
-A2C = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 8, "norm_adv": False}
+# Each turns one of ppo_continuous.py's additions off.
+_ADDITIONS_OFF: dict[str, dict[str, Any]] = {
+    "no-max-kl": {"max_kl": 0.0},
+    "no-norm-critic": {"norm_critic": False},
+    "critic-lr-1": {"critic_lr_scale": 1.0},
+    "std-lr-1": {"std_lr_scale": 1.0},
+    "no-bound": {"bound_coef": 0.0},
+    "noise-1": {"init_noise": 1.0},
+}
+# All of them off, with the rollout and the horizon that were tuned for that.
+_PLAIN = {name: x for off in _ADDITIONS_OFF.values() for name, x in off.items()}
+_PLAIN |= {"num_steps": 128, "num_minibatches": 8, "gamma": 0.993, "gae_lambda": 0.92}
+A2C = _PLAIN | {"update_epochs": 1, "num_minibatches": 1, "num_steps": 8, "norm_adv": False}
 PENDULUM = {"total_timesteps": 200_000, "gamma": 0.95, "learning_rate": 0.001}
 MOUNTAIN_CAR = {"total_timesteps": 300_000, "gae_lambda": 0.98, "ent_coef": 0.01}
 DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
@@ -182,9 +199,9 @@ TEAM_SIZES: dict[str, dict[str, Any]] = {
     "team-10": {"num_agents": 10},
 }
 PPO_DETAILS: dict[str, dict[str, Any]] = {
-    "clip": {},
-    "clip-vloss": {"clip_vloss": True},
-    "kl-penalty": {"objective": "kl-penalty"},
+    "clip": _PLAIN,
+    "clip-vloss": _PLAIN | {"clip_vloss": True},
+    "kl-penalty": _PLAIN | {"objective": "kl-penalty"},
 }
 
 PAPER = {"gamma": 0.99, "anneal_lr": False}
@@ -227,7 +244,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("ppo_discrete", {"mountain-car": MOUNTAIN_CAR}, ["MountainCar-v0"]),
         *cross("ppo_discrete", {"door-key": DOOR_KEY}, ["MiniGrid-DoorKey-5x5-v0"]),
         *cross("ppo_continuous", {"pendulum": PENDULUM}, ["Pendulum-v1"]),
-        *cross("ppo_continuous", DEFAULT, [*RUNNERS, "Ant-v5"]),
+        *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
     ],
     "ppo-b": cross("ppo_b_mujoco", DEFAULT, PPO_B_TASKS[:4]),
     "pong": cross("ppo_b_atari", DEFAULT, ["ALE/Pong-v5"], seeds=1),
@@ -253,6 +270,12 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
         *cross("ppo_continuous", DEFAULT, DICE_TASKS),
     ],
+    "ppo-against-plain": [
+        *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
+        *cross("ppo_continuous", {"plain": _PLAIN}, DICE_TASKS),
+        *cross("ppo_continuous", _briefly(DEFAULT | {"plain": _PLAIN}), _UNTUNED),
+    ],
+    "ppo-ablations": cross("ppo_continuous", _briefly(DEFAULT | _ADDITIONS_OFF), ["Hopper-v5"]),
     "a2c": cross("ppo_continuous", {"a2c": A2C}, RUNNERS[:2]),
     "dice-on-grids": [
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS, seeds=1),

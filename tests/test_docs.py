@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import json
 import re
 import shlex
 import shutil
@@ -12,7 +13,7 @@ import pytest
 import tyro
 
 from benchmarks import manual
-from benchmarks.studies import STUDIES
+from benchmarks.studies import STUDIES, SUMMARIES
 from helpers import ALL, ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,6 +75,14 @@ def test_links_and_flags_exist(page):
 
 def test_the_result_tables_are_those_of_the_stored_summaries():
     assert manual.filled_results() == manual.RESULTS.read_text()
+    assert manual._every_seed() == manual._EVERY_SEED.read_text()
+
+
+def test_every_stored_summary_names_its_code_and_belongs_to_a_study():
+    current = {job.name for jobs in STUDIES.values() for job in jobs if job.summary()}
+    for path in SUMMARIES.rglob("*.json"):
+        assert path.relative_to(SUMMARIES).as_posix().removesuffix(".json") in current
+        assert json.loads(path.read_text()).keys() & {"source", "stored_in_commit"}, path
 
 
 def test_the_tutorial_from_start_to_end():
