@@ -67,19 +67,19 @@ class Args:
     total_timesteps: Steps = 1_000_000  # Environment steps, rounded down to whole rollouts.
 
     num_envs: Count = 16  # Environments played side by side. More give a more varied rollout.
-    num_steps: Count = 512  # Steps of each environment in a rollout. More give steadier updates.
+    num_steps: Count = 128  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
     max_kl: Weight = field(default=0.0, kw_only=True)  # A KL drift that ends the passes. 0: none.
-    num_minibatches: Count = 32  # Gradient steps in each pass.
-    learning_rate: Positive = 3e-4  # Adam's step size.
+    num_minibatches: Count = 8  # Gradient steps in each pass.
+    learning_rate: Positive = 4e-4  # Adam's step size.
     # The critic's step size and the std's, as multiples of that. Neither has to stay near its past.
-    critic_lr_scale: Positive = field(default=1.0, kw_only=True)
+    critic_lr_scale: Positive = field(default=3.0, kw_only=True)
     std_lr_scale: Positive = field(default=1.0, kw_only=True)
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
 
-    gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.92  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gamma: Fraction = 0.995  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.87  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
@@ -92,7 +92,7 @@ class Args:
     barrier_delta: Positive = 0.5  # How far from the old policy the wall stands.
     clip_coef: Positive = 0.2  # For clip: how far from 1 the ratio may go and still gain.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
-    bound_coef: Weight = field(default=0.0, kw_only=True)  # Cost of aiming past an action's bounds.
+    bound_coef: Weight = field(default=0.1, kw_only=True)  # Cost of aiming past an action's bounds.
     vf_coef: Weight = 0.5  # Weight of the critic's loss.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
@@ -100,7 +100,7 @@ class Args:
     hidden_size: Count = 64  # Width of the two hidden layers, in the actor and in the critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
     # Give the critic twice the width, LayerNorm and ReLU, in place of the actor's kind of network.
-    norm_critic: bool = field(default=False, kw_only=True)
+    norm_critic: bool = field(default=True, kw_only=True)
     # Length of the first action noise, over all dimensions, where the bounds are -1 and 1.
     # It is less than PPO's: wide noise has small densities, on which the barrier barely acts.
     init_noise: Positive = field(default=0.7, kw_only=True)

@@ -105,10 +105,13 @@ def _short_table(study: str) -> str:
     score, title = _reward_100, "`reward_100`"
     if study in _BY_LAST_TENTH:
         score, title = last_tenth, "Last tenth"
+    rows = [[task, name, score(runs)] for task in groups for name, runs in groups[task].items()]
     methods = list(dict.fromkeys(name for runs in groups.values() for name in runs))
+    if len(rows) < len(methods) * len(groups):  # A grid would have gaps.
+        return markdown(["Task", "Method", title], rows)
     lines = [[title, *methods]]
     for task, runs in groups.items():
-        lines.append([task, *(score(runs[name]) if name in runs else "" for name in methods)])
+        lines.append([task, *(score(runs[name]) for name in methods)])
     if len(methods) > 4 or len(methods) < len(groups) <= 5:
         lines = [list(column) for column in zip(*lines, strict=True)]
     return markdown(lines[0], lines[1:])

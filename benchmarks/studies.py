@@ -146,14 +146,12 @@ DICE_GRIDS = [f"MiniGrid-{x}-v0" for x in ("Empty-8x8", "DoorKey-5x5", "FourRoom
 
 BARRIER_AND_CLIP = DEFAULT | {"clip": {"objective": "clip"}}
 OTHER_BARRIERS = {name: {"objective": name} for name in ("kl-barrier", "ratio-barrier")}
-# The rollout and the step size that were tuned for the clip, in ppo_continuous.py.
-SMALL_ROLLOUTS = each_with(
-    {"barrier": {}, "clip": {"objective": "clip"}},
-    "small",
-    num_steps=128,
-    num_minibatches=8,
-    learning_rate=0.0004,
-)
+_BOTH: dict[str, dict[str, Any]] = {"barrier": {}, "clip": {"objective": "clip"}}
+# ppo_b_mujoco.py without PPO's additions, and with the horizon that was tuned for that.
+_PLAIN_B: dict[str, Any] = {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
+_PLAIN_B |= {"gamma": 0.993, "gae_lambda": 0.92}
+SMALL_ROLLOUTS = each_with(_BOTH, "small", **_PLAIN_B)
+_LARGE_ROLLOUTS = _PLAIN_B | {"num_steps": 512, "num_minibatches": 32, "learning_rate": 0.0003}
 # Each turns one of ppo_continuous.py's additions off.
 _ADDITIONS_OFF: dict[str, dict[str, Any]] = {
     "no-max-kl": {"max_kl": 0.0},
@@ -206,14 +204,13 @@ PPO_DETAILS: dict[str, dict[str, Any]] = {
 
 PAPER = {"gamma": 0.99, "anneal_lr": False}
 PPO_B_PAPER = each_with(
-    {"barrier": {}, "clip": {"objective": "clip"}},
+    _BOTH,
     "paper",
-    **PAPER,
+    **_PLAIN_B | PAPER | {"gae_lambda": 0.95},
     total_timesteps=10_000_000,
     num_steps=2048,
     num_minibatches=512,
     learning_rate=0.0003,
-    gae_lambda=0.95,
     recompute_adv=False,
     init_log_std=0,
 )
@@ -246,7 +243,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("ppo_continuous", {"pendulum": PENDULUM}, ["Pendulum-v1"]),
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
     ],
-    "ppo-b": cross("ppo_b_mujoco", DEFAULT, PPO_B_TASKS[:4]),
+    "ppo-b": cross("ppo_b_mujoco", DEFAULT, DICE_TASKS[:4]),
     "pong": cross("ppo_b_atari", DEFAULT, ["ALE/Pong-v5"], seeds=1),
     "dice": [
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
@@ -262,19 +259,24 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_sac", _raw(_SHORT_SAC), ["Pendulum-v1"], 1),
     ],
     # The papers' claims, at budgets that one machine can afford.
-    "barrier-against-clip": cross("ppo_b_mujoco", BARRIER_AND_CLIP, PPO_B_TASKS),
+    "barrier-against-clip": cross("ppo_b_mujoco", BARRIER_AND_CLIP, DICE_TASKS[:4]),
+    "large-rollouts": cross(
+        "ppo_b_mujoco", each_with(_BOTH, "large", **_LARGE_ROLLOUTS), PPO_B_TASKS
+    ),
     "small-rollouts": cross("ppo_b_mujoco", SMALL_ROLLOUTS, RUNNERS),
-    "other-barriers": cross("ppo_b_mujoco", BARRIER_AND_CLIP | OTHER_BARRIERS, RUNNERS),
+    "other-barriers": cross(
+        "ppo_b_mujoco", each_with(_BOTH | OTHER_BARRIERS, "large", **_LARGE_ROLLOUTS), RUNNERS
+    ),
     "barrier-at-10m": cross("ppo_b_mujoco", PPO_B_PAPER, RUNNERS[:1], seeds=1),
     "dice-against-ppo": [
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
-        *cross("ppo_continuous", DEFAULT, DICE_TASKS),
+        *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
     ],
     "ppo-against-plain": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
         *cross("ppo_continuous", {"plain": _PLAIN}, DICE_TASKS),
-        *cross("ppo_continuous", _briefly(DEFAULT | {"plain": _PLAIN}), _UNTUNED),
     ],
+    "ppo-untuned": cross("ppo_continuous", _briefly(DEFAULT | {"plain": _PLAIN}), _UNTUNED),
     "ppo-ablations": cross("ppo_continuous", _briefly(DEFAULT | _ADDITIONS_OFF), ["Hopper-v5"]),
     "a2c": cross("ppo_continuous", {"a2c": A2C}, RUNNERS[:2]),
     "dice-on-grids": [

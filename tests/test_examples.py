@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import re
 import shlex
 import signal
@@ -21,7 +22,7 @@ import dice_sac
 import ppo_continuous
 import ppo_discrete
 import toy_envs
-from examples import export_policy, fine_tune, pixels, tune_with_optuna
+from examples import deceptive, export_policy, fine_tune, pixels, tune_with_optuna
 from helpers import ROOT, each, run_python, same_state, saved, train
 
 
@@ -319,3 +320,66 @@ def test_export_refuses_plainly(script, out, message):
     train(ppo_discrete, kwargs={"observations": "dict"}, run_dir="run")
     with pytest.raises(SystemExit, match=re.escape(message)):
         export_policy.main(script, Path("run"), Path(out))
+
+
+# ---- deceptive.py --------------------------------------------------------------------------------
+
+
+def scripted(*moves):
+    """A player who makes these moves, and then repeats the last."""
+    moves = itertools.chain(moves, itertools.repeat(moves[-1]))
+    return lambda _: np.array(next(moves), np.float32, ndmin=1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "moves", "end", "steps", "prize"),
+    [
+        ("corridor:2:10", [-1], [-2], 2, 1),
+        ("corridor:2:10", [1], [10], 10, 10),
+        ("corridor:3:7", [0.25], [5.5], 22, 0),
+        ("maze:2:8", [(-1, 1)], [-2, 1], 2, 1),
+        ("maze:2:8", [(0, 1)], [0, 1], 23, 0),
+        ("maze:2:8", [(1, -1)], [5, -4], 23, 0),
+        ("maze:2:8", [(1, 0)] * 4 + [(0, 1)], [4, 4], 8, 10),
+        ("maze:2:8", [(1, 0)] * 3 + [(0, 1)] * 2 + [(-1, 0)], [3, 2], 23, 0),
+    ],
+)
+def test_prizes_walls_and_limits(layout, moves, end, steps, prize):
+    walk = deceptive.walk(scripted(*moves), gym.make(deceptive.register(layout)))
+    assert (walk.places[-1].tolist(), len(walk.places) - 1, walk.prize) == (end, steps, prize)
+
+
+def test_a_seed_counts_once_if_any_of_its_agents_finds_the_large_prize():
+    trials = [[deceptive.Walk(None, x) for x in row] for row in ([1, 10, 10], [1, 0], [10])]
+    assert deceptive.count_found(trials) == 2
+
+
+@pytest.mark.parametrize(("method", "agents"), [("PPO", 1), ("DiCE", 5), ("TNB", 2)])
+def test_methods_share_a_budget_and_each_agent_walks(method, agents, monkeypatch):
+    step, steps = deceptive.Corridor.step, itertools.count()
+    monkeypatch.setattr(deceptive.Corridor, "step", lambda *x: (next(steps), step(*x))[1])
+    walks = deceptive.trial("corridor:2:10", deceptive.methods(0.1)[method], seed=1, steps=2048)
+    assert 2000 <= next(steps) - sum(len(x.places) - 1 for x in walks) <= 2048
+    assert len({x.places.tobytes() for x in walks}) == len(walks) == agents
+
+
+def test_deceptive_counts_and_draws():
+    words = "--seeds", 1, "--total-timesteps", 2048, "--workers", 1, "--out", "walks.png"
+    code, output = run_python(ROOT / "examples/deceptive.py", *words)
+    assert code == 0 and len(re.findall(r"far prize on [01] of 1 seeds", output)) == 15, output
+    assert Path("walks.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"layouts": ("maze:8:2",)}, "NEAR < FAR"),
+        ({"layouts": ("cave:2:8",)}, "cave:2:8 must be like"),
+        ({"seeds": 0}, "a seed"),
+        ({"total_timesteps": 100}, "2048 or more"),
+        ({"out": Path("missing/walks.png")}, "folder that exists"),
+    ],
+)
+def test_deceptive_refuses_before_it_trains(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        deceptive.main(**flags)

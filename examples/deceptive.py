@@ -1,0 +1,250 @@
+"""What diversity is for: tasks in which a small prize nearby hides a large one far away.
+
+    python examples/deceptive.py --seeds 4
+    python examples/deceptive.py --layouts corridor:3:12 maze:2:8 --out paths.png
+
+Five methods get the same number of steps. A seed counts for a method if, after training, one of its
+agents walks to the far prize by its likeliest actions. The figure shows every agent's walk.
+"""
+
+import io
+import itertools
+import os
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, redirect_stdout
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+import dice_ppo
+import ppo_continuous
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "lessons"))  # They are never installed.
+import tnb
+
+SMALL, LARGE = 1.0, 10.0  # The prizes. Either ends the episode, and nothing else pays.
+
+
+class Corridor(gym.Env):
+    """Start at 0 and move by the action. The small prize is at -near, and the large at +far."""
+
+    dimensions = 1
+
+    def __init__(self, near: int, far: int) -> None:
+        self.near, self.far = near, far
+        self.action_space = gym.spaces.Box(-1, 1, (self.dimensions,))
+        self.observation_space = gym.spaces.Box(-near - far, near + far, (self.dimensions,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.place = [0.0] * self.dimensions
+        return np.array(self.place, np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        for axis, move in enumerate(action.tolist()):  # One axis at a time, to slide along walls.
+            moved = self.place.copy()
+            moved[axis] += move
+            if self.is_floor(moved):
+                self.place = moved
+        reward = LARGE if self.at_far_prize() else SMALL if self.place[0] <= -self.near else 0.0
+        return np.array(self.place, np.float32), reward, reward > 0, False, {}
+
+    def is_floor(self, place: list[float]) -> bool:
+        return True
+
+    def at_far_prize(self) -> bool:
+        return self.place[0] >= self.far
+
+
+class Maze(Corridor):
+    """A T on its side, with passages 2 wide. The small prize is at the foot, at x = -near.
+
+    The bar crosses at x = far / 2. The large prize is at its top, and its bottom is a dead end.
+    """
+
+    dimensions = 2
+
+    def is_floor(self, place: list[float]) -> bool:
+        (x, y), half = place, self.far / 2
+        return (x <= half and abs(y) <= 1) or (abs(x - half) <= 1 and y >= -half)
+
+    def at_far_prize(self) -> bool:
+        return self.place[1] >= self.far / 2
+
+
+def register(layout: str) -> str:
+    """Make a layout such as corridor:2:10 known to gym.make. Returns its id."""
+    shape, near, far = layout.split(":")
+    env_id = f"{shape}_{near}_{far}-v0"
+    if env_id not in gym.registry:
+        make = partial({"corridor": Corridor, "maze": Maze}[shape], int(near), int(far))
+        gym.register(env_id, make, max_episode_steps=int(far) + 15, disable_env_checker=True)
+    return env_id
+
+
+# ---- The methods. Each gives its trained agents, as functions from an observation to an action. --
+
+Player = Callable[[np.ndarray], np.ndarray]
+
+
+def train_script(script: Any, **settings: Any) -> Any:
+    args = script.Args(compile=False, **settings)  # These runs end before compiling would pay.
+    torch.manual_seed(args.seed)
+    agent = script.Agent(gym.make(args.env_id), args)
+    with closing(script.vectorise(partial(gym.make, args.env_id), agent, args)) as envs:
+        for _ in script.learn(agent, envs, args):
+            pass
+    return agent
+
+
+def train_ppo(**settings: Any) -> list[Player]:
+    return [train_script(ppo_continuous, **settings).act]
+
+
+def train_dice(**settings: Any) -> list[Player]:
+    team = train_script(dice_ppo, **settings)
+
+    def act(k: int, obs: np.ndarray) -> np.ndarray:
+        team.player = k
+        return team.act(obs)
+
+    return [partial(act, k) for k in range(team.size)]
+
+
+def train_tnb(env_id: str, seed: int, total_timesteps: int) -> list[Player]:
+    """As the lesson's `train`, which keeps its agents to itself."""
+    count, agents = tnb.Args.num_agents, list[tnb.Agent]()
+    torch.manual_seed(seed)
+    for k in range(count):
+        args = tnb.Args(env_id, seed * count + k, total_timesteps // count)
+        with redirect_stdout(io.StringIO()):
+            agents.append(tnb.train_agent(agents, args)[0])
+
+    def act(agent: tnb.Agent, obs: np.ndarray) -> np.ndarray:
+        return agent.actor(torch.tensor(obs)).clamp(-1, 1).numpy(force=True)
+
+    return [partial(act, agent) for agent in agents]
+
+
+def methods(ent_coef: float) -> dict[str, Callable[..., list[Player]]]:
+    return {
+        "PPO": train_ppo,
+        "PPO + entropy": partial(train_ppo, ent_coef=ent_coef),
+        "DiCE, no diversity": partial(train_dice, diversity=False),
+        "DiCE": train_dice,
+        "TNB": train_tnb,
+    }
+
+
+# ---- The comparison ------------------------------------------------------------------------------
+
+
+class Walk(NamedTuple):
+    places: np.ndarray  # (steps, dimensions)
+    prize: float
+
+
+def walk(player: Player, env: gym.Env) -> Walk:
+    places = [env.reset()[0]]
+    while True:
+        place, reward, terminated, truncated, _ = env.step(player(places[-1]))
+        places.append(place)
+        if terminated or truncated:
+            return Walk(np.array(places), float(reward))
+
+
+def trial(layout: str, train: Callable[..., list[Player]], seed: int, steps: int) -> list[Walk]:
+    """Train on one seed, and see where each agent goes."""
+    torch.set_num_threads(1)
+    env_id = register(layout)
+    players = train(env_id=env_id, seed=seed, total_timesteps=steps)
+    return [walk(player, gym.make(env_id)) for player in players]
+
+
+def count_found(trials: list[list[Walk]]) -> int:
+    return sum(any(x.prize == LARGE for x in walks) for walks in trials)
+
+
+def draw(results: dict[str, dict[str, list[list[Walk]]]]) -> Figure:
+    """A row for each layout and a column for each method, with the walks of all the seeds."""
+    figure = Figure((12, 2.4 * len(results)), layout="constrained")
+    colours = {LARGE: "tab:green", SMALL: "tab:orange", 0.0: "tab:gray"}
+    rows = figure.subplots(len(results), 5, squeeze=False, sharex="row", sharey="row")
+    for row, (layout, by_method) in zip(rows, results.items(), strict=True):
+        env: Any = gym.make(register(layout)).unwrapped
+        for axes, (method, trials) in zip(row, by_method.items(), strict=True):
+            axes.set_title(f"{method}: {count_found(trials)} of {len(trials)}", fontsize=10)
+            axes.axvline(-env.near, color=colours[SMALL], linestyle=":")
+            if isinstance(env, Maze):
+                ticks = np.linspace(-env.near - env.far, env.near + env.far, 200)
+                floor = [[env.is_floor([x, y]) for x in ticks] for y in ticks]
+                axes.contourf(ticks, ticks, floor, levels=[-1, 0.5], colors=["0.9"])
+                axes.axhline(env.far / 2, color=colours[LARGE], linestyle=":")
+                edge = env.far / 2 + 1.5
+                axes.set(xlim=(-env.near - 1, edge), ylim=(-edge, edge))
+            else:
+                axes.axvline(env.far, color=colours[LARGE], linestyle=":")
+            for places, prize in itertools.chain(*trials):
+                height = places[:, 1] if isinstance(env, Maze) else range(len(places))
+                axes.plot(places[:, 0], height, color=colours[prize], alpha=0.4, linewidth=1)
+        row[0].set_ylabel(f"{layout}\n{'y' if isinstance(env, Maze) else 'step'}")
+    figure.supxlabel("x. Green walks reach the large prize, orange the small, and grey neither.")
+    return figure
+
+
+def main(
+    layouts: tuple[str, ...] = ("corridor:2:10", "corridor:2:14", "maze:2:10"),
+    seeds: int = 20,
+    first_seed: int = 1,
+    total_timesteps: int = 40_960,
+    ent_coef: float = 0.05,
+    workers: int = os.cpu_count() or 1,
+    out: Path = Path("deceptive.png"),
+) -> None:
+    """Count, for each method, the seeds on which it finds the far prize.
+
+    Args:
+        layouts: Each is corridor:NEAR:FAR or maze:NEAR:FAR, with the prizes' distances in steps.
+        seeds: How many seeds each method gets.
+        first_seed: The first of them. To tune, use seeds that you will not report.
+        total_timesteps: Steps of one trial, for all of a method's agents together.
+        ent_coef: The bonus of "PPO + entropy".
+        workers: How many trials run at once.
+        out: The file for the figure. It is replaced.
+    """
+    for layout in layouts:
+        match = re.fullmatch(r"(corridor|maze):(\d+):(\d+)", layout)
+        if not match or not 0 < int(match[2]) < int(match[3]):
+            sys.exit(f"error: {layout} must be like maze:2:8 or corridor:2:10, with NEAR < FAR.")
+    if min(len(layouts), seeds, workers) < 1 or min(first_seed, ent_coef) < 0:
+        sys.exit("error: give a layout, a seed and a worker at least, and no negative number.")
+    if total_timesteps < 2048:
+        sys.exit("error: --total-timesteps must be 2048 or more, for every agent to get a rollout.")
+    if out.suffix not in (".png", ".svg", ".pdf") or not out.expanduser().parent.is_dir():
+        sys.exit(f"error: --out {out} must be a .png, .svg or .pdf, in a folder that exists.")
+
+    results: dict[str, dict[str, list[list[Walk]]]] = {layout: {} for layout in layouts}
+    numbers = range(first_seed, first_seed + seeds)
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        for layout, (method, train) in itertools.product(results, methods(ent_coef).items()):
+            trials = pool.map(partial(trial, layout, train, steps=total_timesteps), numbers)
+            results[layout][method] = list(tqdm(trials, total=seeds, leave=False, disable=None))
+            found = count_found(results[layout][method])
+            print(f"{layout:<15} {method:<19} far prize on {found} of {seeds} seeds", flush=True)
+    draw(results).savefig(out.expanduser())
+    print(f"The walks are in {out}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
