@@ -142,6 +142,7 @@ RUNNERS = mujoco("HalfCheetah Hopper Walker2d")
 PPO_B_TASKS = RUNNERS + mujoco("InvertedPendulum InvertedDoublePendulum Reacher Swimmer")
 DICE_TASKS = RUNNERS + mujoco("Ant Humanoid")
 _UNTUNED = mujoco("InvertedDoublePendulum Reacher Swimmer")  # No setting was chosen on these.
+_GAMES = [f"ALE/{game}-v5" for game in ("Pong", "Breakout", "Boxing")]
 DICE_GRIDS = [f"MiniGrid-{x}-v0" for x in ("Empty-8x8", "DoorKey-5x5", "FourRooms", "UnlockPickup")]
 
 BARRIER_AND_CLIP = DEFAULT | {"clip": {"objective": "clip"}}
@@ -260,6 +261,9 @@ STUDIES: dict[str, list[Job]] = {
     ],
     # The papers' claims, at budgets that one machine can afford.
     "barrier-against-clip": cross("ppo_b_mujoco", BARRIER_AND_CLIP, DICE_TASKS[:4]),
+    "barrier-on-atari": cross(
+        "ppo_b_atari", each_with(_BOTH, "1m", total_timesteps=1_000_000), _GAMES, seeds=1
+    ),
     "large-rollouts": cross(
         "ppo_b_mujoco", each_with(_BOTH, "large", **_LARGE_ROLLOUTS), PPO_B_TASKS
     ),
