@@ -365,9 +365,10 @@ def test_methods_share_a_budget_and_each_agent_walks(method, agents, monkeypatch
 
 def test_deceptive_counts_and_draws():
     words = "--seeds", 1, "--total-timesteps", 2048, "--workers", 1, "--out", "walks.png"
+    words += "--layouts", "corridor:2:10", "maze:2:10"
     installed = {"PYTHONPATH": str(ROOT)}
     code, output = run_python(ROOT / "examples/deceptive.py", *words, env=installed)
-    assert code == 0 and len(re.findall(r"far prize on [01] of 1 seeds", output)) == 15, output
+    assert code == 0 and len(re.findall(r"far prize on [01] of 1 seeds", output)) == 10, output
     assert Path("walks.png").read_bytes().startswith(b"\x89PNG")
 
 

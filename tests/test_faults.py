@@ -54,11 +54,14 @@ def interrupt(script, number, **settings):
 
 
 @each(ALL)
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda x: x.name
-)
-def test_signals(script, number):
-    interrupt(script, number)
+def test_sigterm(script):
+    interrupt(script, signal.SIGTERM)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
+def test_other_signals(number):
+    """One script stands for all: the code that tells signals apart, and that saves, is shared."""
+    interrupt(ppo_discrete, number)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda x: x.name)

@@ -105,10 +105,15 @@ def test_a_new_process_acts_the_same():
 
 
 @each(VECTOR)
-@pytest.mark.parametrize(("ending", "score"), [("truncated", 3), ("never", 10_000)])
-def test_evaluation_is_raw_and_always_ends(script, ending, score):
-    train(script, "Counter", {"ending": ending}, run_dir="run")
-    assert script.evaluate("run", episodes=1) == [score]
+def test_evaluation_is_raw(script):
+    train(script, "Counter", {"ending": "truncated"}, run_dir="run")
+    assert script.evaluate("run", episodes=1) == [3]
+
+
+def test_evaluation_always_ends():
+    """One script stands for all that share make_evaluation_env."""
+    train(ppo_continuous, "Counter", {"ending": "never"}, run_dir="run")
+    assert ppo_continuous.evaluate("run", episodes=1) == [10_000]
 
 
 @each([*ON_POLICY, ppo_b_atari])

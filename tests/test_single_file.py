@@ -9,6 +9,8 @@ from collections import defaultdict
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
@@ -94,8 +96,13 @@ print(progress.steps, len(returns), moved, "entropy" in progress.losses)
     assert {path.name for path in Path().iterdir()} <= {"top.py", "__pycache__"}
 
 
+@pytest.fixture(scope="module")
+def distributions():
+    return packages_distributions()  # It reads every installed package's list of files.
+
+
 @each(ALL)
-def test_the_header_lists_what_the_script_imports(script):
+def test_the_header_lists_what_the_script_imports(script, distributions):
     header = re.search(r"# /// script\n(.*?)# ///\n", source(script), re.S)[1]
     listed = tomllib.loads(re.sub(r"(?m)^# ?", "", header))["dependencies"]
     names = {re.match(r"[\w-]+", requirement)[0] for requirement in listed}
@@ -103,7 +110,7 @@ def test_the_header_lists_what_the_script_imports(script):
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = getattr(node, "module", node.names[0].name).split(".")[0]
             if module not in sys.stdlib_module_names:
-                assert packages_distributions()[module][0].lower().replace("_", "-") in names
+                assert distributions[module][0].lower().replace("_", "-") in names
 
 
 @each(ALL)

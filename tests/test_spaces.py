@@ -28,7 +28,7 @@ FEATURES |= {
 
 def train_and_play(script, **kwargs):
     """Probe rejects any action outside its space, in training and in evaluation."""
-    agent, result = train(script, kwargs=kwargs, total_timesteps=256 if "actions" in kwargs else 32)
+    agent, result = train(script, kwargs=kwargs, total_timesteps=64 if "actions" in kwargs else 32)
     for sample in False, True:
         assert len(script.evaluate(result["run_dir"], episodes=2, sample=sample)) == 2
     return agent

@@ -229,12 +229,12 @@ def test_a_dead_address_is_not_left_to_rays_retries(monkeypatch):
         sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, address)
 
 
-@pytest.mark.parametrize("study", STUDIES)
-def test_every_job_is_valid_and_a_name_means_one_thing(study):
+def test_every_job_is_valid_and_a_name_means_one_thing():
     scripts = {script.SCRIPT: script for script in ALL}
-    everywhere = {x.name: x for jobs in STUDIES.values() for x in jobs}
+    jobs = [x for study in STUDIES.values() for x in study]
+    everywhere = {x.name: x for x in jobs}
     parsed = []
-    for x in STUDIES[study]:
+    for x in jobs:
         assert x == everywhere[x.name]
         script = scripts[x.script]
         script.check_settings(script.Args(**x.settings))

@@ -36,14 +36,14 @@ FAULTS = [
 
 
 @each(VECTOR)
-@pytest.mark.parametrize("at", [3, 10])  # Within an episode, and at its very end.
-def test_faults_are_refused_in_training_and_in_evaluation(script, at):
+def test_faults_are_refused_in_training_and_in_evaluation(script):
     for fault, message in FAULTS:
-        _, result = train(script, "Cue", fault | {"at": 99})
-        with pytest.raises(script.RunError, match=message):
-            script.evaluate(result["run_dir"], episodes=1, env_kwargs={"at": at})
-        with pytest.raises(script.RunError, match=message):
-            train(script, "Cue", fault | {"at": at})
+        _, result = train(script, "Cue", fault | {"at": 99}, total_timesteps=16)
+        for at in 3, 10:  # Within an episode, and at its very end.
+            with pytest.raises(script.RunError, match=message):
+                script.evaluate(result["run_dir"], episodes=1, env_kwargs={"at": at})
+            with pytest.raises(script.RunError, match=message):
+                train(script, "Cue", fault | {"at": at})
 
 
 @each(VECTOR)
