@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/installed-requirements
 	$(BIN)/python ppo_discrete.py
 
+# Three workers keep two cores busy, because many tests wait on other processes.
 test: .venv/installed-requirements-dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal
 
 check: .venv/installed-requirements-dev
 	$(BIN)/ruff check .

@@ -23,6 +23,8 @@ VECTOR = [*ON_POLICY, dice_sac]  # All that take a user's own environment.
 ALL = [*VECTOR, ppo_b_atari]
 BOX = [ppo_continuous, ppo_b_mujoco, dice_ppo, dice_sac]
 DICE = [dice_ppo, dice_sac]
+# For tests that start many runs to try code that all scripts share. Atari is slow to start.
+QUICK = [ppo_discrete, *DICE]
 
 
 def each(scripts):

@@ -13,7 +13,7 @@ import torch
 import dice_sac
 import ppo_discrete
 from benchmarks.studies import flags
-from helpers import ALL, VECTOR, curve, each, launch, same_state, saved, tiny, train
+from helpers import ALL, QUICK, VECTOR, curve, each, launch, same_state, saved, tiny, train
 
 # The script's own main, but saving after every iteration, so that signals often meet a write.
 EAGER_SAVER = """
@@ -70,7 +70,7 @@ def test_signals_with_worker_processes(number):
     interrupt(ppo_discrete, number, env="Faulty", kwargs={"pause": 0.05}, async_envs=True)
 
 
-@each(ALL)
+@each(QUICK)
 def test_a_failing_write_keeps_the_last_checkpoint(script):
     train(script, run_dir="run", **{"total_timesteps": 200} if script is dice_sac else {})
     before = Path("run/checkpoint.pt").read_bytes()

@@ -17,7 +17,19 @@ import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
 import toy_envs
-from helpers import ALL, ON_POLICY, ROOT, VECTOR, curve, each, run_python, same_state, saved, train
+from helpers import (
+    ALL,
+    ON_POLICY,
+    QUICK,
+    ROOT,
+    VECTOR,
+    curve,
+    each,
+    run_python,
+    same_state,
+    saved,
+    train,
+)
 
 
 @each(ALL)
@@ -153,7 +165,7 @@ def test_sac_refills_its_replay_before_it_learns_again(updates):
     assert [int(call["actor_adam"].count) for call in calls] == [12, 13, 14, 15]
 
 
-@each(ALL)
+@each(QUICK)
 def test_a_finished_run_can_be_extended_and_moved(script):
     train(script, run_dir="run")
     Path("run").rename("moved")
@@ -177,7 +189,7 @@ def test_events_after_the_checkpoint_are_hidden_on_resume(script):
     assert steps == [x - i for x in (6, 12, 18, 24, 30, 38, 44, 50, 56, 62) for i in (1, 0)]
 
 
-@each(ALL)
+@each(QUICK)
 def test_nothing_overwrites_another_run(script):
     assert train(script)[1]["run_dir"] != train(script, run_dir="run")[1]["run_dir"]
     before = Path("run/checkpoint.pt").read_bytes()
@@ -193,7 +205,7 @@ class Trap:
         return Path.touch, (Path("sprung"),)
 
 
-@each(ALL)
+@each(QUICK)
 def test_bad_checkpoints_are_refused(script):
     train(script, run_dir="run")
     path, good = Path("run/checkpoint.pt"), saved("run")

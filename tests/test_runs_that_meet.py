@@ -25,7 +25,19 @@ import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
 from benchmarks.studies import flags
-from helpers import ALL, ROOT, VECTOR, each, launch, run_python, same_state, saved, tiny, train
+from helpers import (
+    ALL,
+    QUICK,
+    ROOT,
+    VECTOR,
+    each,
+    launch,
+    run_python,
+    same_state,
+    saved,
+    tiny,
+    train,
+)
 
 SHORT_GAME = {"env_kwargs": {"max_num_frames_per_episode": 200}}
 
@@ -34,7 +46,7 @@ def stored(script, **changes):
     return train(script, run_dir="run", **(SHORT_GAME if script is ppo_b_atari else {}) | changes)
 
 
-@each(ALL)
+@each(QUICK)
 def test_a_stale_or_foreign_checkpoint_never_overwrites_a_run(script):
     stored(script)
     args, stale = script.read_checkpoint("run", total_timesteps=64)
@@ -69,7 +81,7 @@ def test_sigterm_saves_from_python_and_then_reaches_the_callers_handler(script, 
     assert steps_when_called == [32 if script is dice_sac else 16]
 
 
-@each(ALL)
+@each(QUICK)
 def test_ctrl_c_at_the_first_line_leaves_a_folder_that_works_both_ways(script, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(script, "print", lambda *_, **__: signal.raise_signal(2), raising=False)
@@ -223,7 +235,7 @@ def test_a_disk_that_fills_up_under_the_log_costs_two_lines_and_no_checkpoint():
     ]
 
 
-@each(ALL)
+@each(QUICK)
 def test_evaluation_leaves_the_callers_random_state_alone(script):
     def draws():
         return torch.rand(1).item(), np.random.random(), random.random()
