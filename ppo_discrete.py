@@ -31,6 +31,7 @@ reading, take A = 1 and `illegal` all False, as on CartPole.
 
 import dis
 import functools
+import gc
 import math
 import os
 import shutil
@@ -676,12 +677,16 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.sound = True
 
     def record(self, function: Callable[..., Tensor], first: "_Tape") -> Tensor:
+        collecting = gc.isenabled()
+        gc.disable()  # A finaliser that ran now would pass for a part of the function.
         sys.setprofile(self.watch if self is first else None)
         try:
             with self:
                 result = function(*self.values)
         finally:
             sys.setprofile(None)
+            if collecting:
+                gc.enable()
         self.sound &= result is self.values[-1]
         self.sound = self.sound and (self.calls, self.constants) == (first.calls, first.constants)
         if self.sound and self is not first:

@@ -1,6 +1,7 @@
 """Seeds, run folders, checkpoints, resuming and evaluation."""
 
 import ctypes.util
+import gc
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ import toy_envs
 from helpers import (
     ALL,
     ON_POLICY,
+    PPO,
     QUICK,
     ROOT,
     VECTOR,
@@ -42,6 +44,33 @@ def test_same_seed_same_run(script):
     first, again, other = run(1), run(1), run(2)
     assert same_state(first[0], again[0]) and first[1:] == again[1:]
     assert not same_state(first[0], other[0])
+
+
+class Litter:
+    """Garbage whose finaliser leaves more, so that every collection runs code of its own."""
+
+    wanted = False
+
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        if Litter.wanted:
+            Litter()
+
+
+@each(PPO[1:])  # Continuous actions show any difference in rounding.
+def test_a_run_does_not_depend_on_when_garbage_is_collected(script, monkeypatch):
+    settings = {"total_timesteps": 96, "learning_rate": 0.02}
+    quiet, thresholds = train(script, **settings)[0], gc.get_threshold()
+    monkeypatch.setattr(Litter, "wanted", True)
+    Litter()
+    gc.set_threshold(5, 1, 10**9)
+    try:
+        busy = train(script, **settings)[0]
+    finally:
+        gc.set_threshold(*thresholds)
+    assert same_state(quiet.state_dict(), busy.state_dict()) and gc.isenabled()
 
 
 @each(ON_POLICY)
