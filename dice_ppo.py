@@ -658,10 +658,13 @@ class TeamMLP(nn.Module):
             self.biases.append(torch.zeros(args.num_agents, 1, sizes[i + 1]))
 
     def forward(self, x: Tensor) -> Tensor:
-        (w1, w2, w3), (b1, b2, b3) = self.weights, self.biases
-        x = self.activation(torch.baddbmm(b1, x, w1))  # b + x @ w, for each agent
-        x = self.activation(torch.baddbmm(b2, x, w2))
-        return b3 + (w3.mT @ x.mT).mT  # The same, transposed: with few outputs that is faster.
+        x = self.activation(self._hidden(0, x))
+        x = self.activation(self._hidden(1, x))
+        # b + x @ w again, transposed: with few outputs that is faster.
+        return self.biases[2] + (self.weights[2].mT @ x.mT).mT
+
+    def _hidden(self, layer: int, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.biases[layer], x, self.weights[layer])  # b + x @ w, each agent's
 
 
 def quick_tanh(x: Tensor) -> Tensor:

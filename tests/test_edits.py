@@ -298,3 +298,14 @@ def test_replayed_acting_is_the_readers_own(script, changes, replayed, activatio
         results.append(rollouts(copy, fast, monkeypatch))
     torch.testing.assert_close(results[0][0], results[1][0], atol=1e-4, rtol=1e-4)
     assert [count for _, count in results] == [0, 36 * replayed]
+
+
+@each(DICE)
+def test_an_edit_to_the_teams_network_reaches_the_policy(script):
+    anchor = "class TeamMLP(nn.Module):"
+    source = Path(script.__file__).read_text("utf-8").partition(anchor)[2]
+    last_line = re.search(r"def forward.*?\n(        return [^\n]*)", source, re.S)[1]
+    copy = edited(script, (last_line, last_line.replace("return", "return 7 +")))
+    team = copy.Team(toy_envs.Probe(), copy.Args(**tiny(script)))
+    obs = torch.zeros(team.size, 1, team.features.size)
+    assert (team.policy(obs).mean == 7).all()
