@@ -165,7 +165,7 @@ def learn(
                 for rows in order.tensor_split(args.num_minibatches):
                     fast_update(agent, adam, batch, rows, args)
             if args.max_kl and old.kl(agent.policy(rollout.obs)).mean() > args.max_kl:
-                break
+                break  # The policy has drifted too far to learn more from these samples.
 
         # 4. Adapt and report. The normaliser moves only now, so that `old` is what really played.
         agent.normaliser.observe(raw.obs.flatten(0, 1))

@@ -218,7 +218,7 @@ def estimate(agent: Agent, earlier: list[Agent], rollout: Rollout, args: Args) -
     novelty_adv = gae(novelty, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
     novelty_target = value + novelty_adv
     # An agent that is the first, or different enough, gets no novelty gradient: it is plain PPO.
-    distance = novelty_reward(earlier, obs, agent.actor(obs)).mean()  # Noise does not count.
+    distance = novelty_reward(earlier, obs, agent.policy(obs).mean).mean()  # Without the noise.
     too_alike = earlier and distance < args.novelty_threshold
     novelty_adv = standardise(novelty_adv) if too_alike else torch.zeros_like(adv)
 
@@ -230,7 +230,7 @@ def novelty_reward(earlier: list[Agent], obs: Tensor, action: Tensor) -> Tensor:
     """The distance (T, N) from each action to the nearest of the earlier agents' mean actions."""
     if not earlier:
         return torch.zeros(obs.shape[:-1])
-    means = torch.stack([agent.actor(obs) for agent in earlier])  # (K, T, N, A)
+    means = torch.stack([agent.policy(obs).mean for agent in earlier])  # (K, T, N, A)
     # Actions beyond a bound all have the same effect, so going further out is nothing new.
     difference = action.clamp(-1, 1) - means.clamp(-1, 1)
     distance = difference.square().mean(dim=-1).sqrt()  # (K, T, N): from 0 to 2, whatever A is.
