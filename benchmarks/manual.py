@@ -32,7 +32,7 @@ RESULTS = ROOT / "docs/results.md"
 _EVERY_SEED = SUMMARIES / "README.md"
 DIAGNOSTICS = ["losses/ratio", "losses/entropy", "losses/gradient_cosine"]
 # In these, an agent plays so few episodes that reward_100 spans half its run or more.
-_BY_LAST_TENTH = "dice-ablations", "dice-team-sizes", "dice-sac"
+_BY_LAST_TENTH = "dice-ablations", "dice-team-sizes", "dice-sac", "dice-authors-settings"
 TABLE = re.compile(r"<!-- study: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 
 

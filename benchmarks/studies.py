@@ -178,6 +178,11 @@ SAC_TEAMS: dict[str, dict[str, Any]] = {"share-batch": {}, "share-buffer": {"sha
 SAC_MODES = SAC_TEAMS | {"plain": {"num_agents": 1, "num_envs": 1, "diversity": False}}
 # Plain SAC with as many updates as each agent of a team gets.
 EQUAL_UPDATES = SAC_MODES | {"plain": SAC_MODES["plain"] | {"updates_per_step": 0.2}}
+_SAC_AGAINST_PLAIN: dict[str, dict[str, Any]] = {
+    "share-batch": {},
+    "share-batch-weight": WHOLE_BATCH | {"diversity_weight": 0.2},
+    "plain": EQUAL_UPDATES["plain"],
+}
 _SHORT_SAC = each_with(EQUAL_UPDATES, "short", **SAC_PENDULUM)
 ABLATIONS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -204,6 +209,12 @@ PPO_DETAILS: dict[str, dict[str, Any]] = {
 }
 
 PAPER = {"gamma": 0.99, "anneal_lr": False}
+# What DiCE's authors had from RLlib's defaults. Sizes and step sizes are still ours.
+_AUTHORS = {"gamma": 0.99, "gae_lambda": 1, "kl_target": 0.01, "init_log_std": 0}
+_AUTHORS |= {"norm_obs": False, "norm_reward": False}
+# RLlib's PPO, their baseline, has both the clip and an adaptive KL penalty, as a team of one does.
+_LONE_PPO = {"num_agents": 1, "diversity": False, "two_side_clip": False, "norm_adv": True}
+_AS_THE_AUTHORS = each_with({"team": {}, "ppo": _LONE_PPO}, "authors", **_AUTHORS)
 PPO_B_PAPER = each_with(
     _BOTH,
     "paper",
@@ -254,7 +265,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS[1:2]),
     ],
     "dice-sac": [
-        *cross("dice_sac", {x: EQUAL_UPDATES[x] for x in ("share-batch", "plain")}, RUNNERS[:1], 1),
+        *cross("dice_sac", _SAC_AGAINST_PLAIN, RUNNERS[:1]),
         *cross("dice_sac", _raw(EQUAL_UPDATES), RUNNERS[:1], 1),
         *cross("dice_sac", _raw(each_with(SAC_TEAMS, "whole", **WHOLE_BATCH)), RUNNERS[:1], 1),
         *cross("dice_sac", _raw(_SHORT_SAC), ["Pendulum-v1"], 1),
@@ -276,6 +287,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
     ],
+    "dice-authors-settings": cross("dice_ppo", _AS_THE_AUTHORS, mujoco("HalfCheetah Walker2d")),
     "ppo-against-plain": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
         *cross("ppo_continuous", {"plain": _PLAIN}, DICE_TASKS),
