@@ -12,11 +12,11 @@ Each of K agents plays in environments of its own, and all learn from all that w
 (`share`). Fed the same data they would grow alike, so each also earns a reward for acting unlike
 the team (`diversity_reward`), measured against slow copies of the policies (`delayed_update`).
 Task and diversity each give a gradient, through a clip that is safe with other agents' samples
-(`two_side_clip`). The step goes along their bisector (`fuse_gradients`):
+(`two_side_clip`). The step goes between the two (`fuse_gradients`), halfway if the weight w is 1:
 
     g_task = gradient of  clip(r, 0, 1 + eps) * adv - beta * KL
     g_div  = gradient of  clip(r, 0, 1 + eps) * diversity return
-    direction = unit(unit(g_task) + unit(g_div)),  where r = pi(a|s) / pi_collector(a|s)
+    direction = unit(unit(g_task) + w * unit(g_div)),  where r = pi(a|s) / pi_collector(a|s)
 
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781
@@ -73,15 +73,17 @@ class Args:
 
     num_agents: Count = 5  # The team's size. A lone agent differs only from its own past.
     num_envs: Count = 20  # Environments of the whole team, a multiple of its size.
-    num_steps: Count = 100  # Steps of each environment in a rollout. More give steadier updates.
+    num_steps: Count = 50  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 5  # Passes over each rollout. More learn more from it, and drift more.
-    num_minibatches: Count = 8  # Gradient steps in each pass.
+    num_minibatches: Count = 4  # Gradient steps in each pass.
     learning_rate: Positive = 7e-4  # Adam's step size.
+    # The critics' step size, as a multiple of that. They do not have to stay near their past.
+    critic_lr_scale: Positive = field(default=3.0, kw_only=True)
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 10.0  # Longer gradients are shortened to this, agent by agent.
 
-    gamma: Fraction = 0.993  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gamma: Fraction = 0.995  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.9  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     norm_adv: bool = False  # Standardise advantages. That loses their size, which fusion uses.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards so that returns have a spread of about 1.
@@ -89,7 +91,7 @@ class Args:
     collaborate: bool = True  # Every agent learns from the whole team's samples, not just its own.
     diversity: bool = True  # Fuse the task's gradient with one that drives the agents apart.
     # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
-    diversity_weight: Weight = field(default=1.0, kw_only=True)
+    diversity_weight: Weight = field(default=0.7, kw_only=True)
     two_side_clip: bool = True  # Cap the ratio for bad actions too. Off gives PPO's clip.
     delayed_update: bool = True  # Measure diversity against slow copies, not the latest policies.
     tau: Fraction = 0.005  # How far the slow copies move to the policies after each rollout.
@@ -100,14 +102,18 @@ class Args:
     kl_coef: Weight = 1.0  # The first weight of the KL penalty. 0 takes the penalty away.
     kl_target: Positive = 0.03  # The KL from the collectors that each agent's penalty adapts to.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
+    bound_coef: Weight = field(default=0.1, kw_only=True)  # Cost of aiming past an action's bounds.
     vf_coef: Weight = 0.5  # Weight of the critic's loss. It hardly matters: Adam ignores scale.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     hidden_size: Count = 64  # Width of the two hidden layers, in each actor and critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
-    # Log of the first action noise, where the bounds are -1 and 1. Default: noise of length 1.
-    init_log_std: LogStd = None
+    # Give the critics LayerNorm and ReLU, in place of the actors' kind of network.
+    norm_critic: bool = field(default=True, kw_only=True)
+    # Length of the first action noise, over all dimensions, where the bounds are -1 and 1.
+    init_noise: Positive = field(default=1.3, kw_only=True)
+    init_log_std: LogStd = None  # Or give the log of the first std, for each dimension.
 
     agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
@@ -150,8 +156,8 @@ def learn(
 
     for iteration in range(steps // args.batch_size, args.num_iterations):
         lr = args.learning_rate * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
-        for adam in actor_adam, critic_adam:
-            _set_learning_rate(adam, lr)
+        _set_learning_rate(actor_adam, lr)
+        _set_learning_rate(critic_adam, lr * args.critic_lr_scale)
 
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
         raw, obs = collect(team, envs, obs, args.num_steps)
@@ -324,7 +330,7 @@ def judge_diversity(team: "Team", samples: Samples, args: Args) -> Batch:
     diversity_adv = gae_by_row(columns, lam, args)
     diversity_target = value + diversity_adv
 
-    if args.center_diversity:
+    if args.center_diversity:  # Left positive, it favours every action, which narrows the noise.
         diversity_adv = diversity_adv - diversity_adv.mean(-1, keepdim=True)
     if args.norm_adv:  # The task's too, only now, so that it is over all that an agent learns from.
         adv, diversity_adv = standardise(adv), standardise(diversity_adv)
@@ -388,6 +394,10 @@ def actor_losses(team: "Team", batch: Batch, args: Args) -> dict[str, Tensor]:
     kl, entropy = old.kl(policy), policy.entropy()
     clipped = two_side_clip if args.two_side_clip else clipped_objective
     task = clipped(ratio, batch.adv, args.clip_coef) - team.kl_coef * kl + args.ent_coef * entropy
+    if not team.discrete:
+        # Past a bound, all samples are cut to the same action, so nothing else pulls a mean back.
+        overshoot = (policy.mean.abs() - 1).clamp(min=0) * team.bounded  # (K, B, A)
+        task = task - args.bound_coef * overshoot.square().sum(-1)
     diversity = clipped(ratio, batch.diversity_adv, args.clip_coef)  # This has no KL penalty.
     return {
         "policy_loss": -task.mean(-1),
@@ -489,6 +499,8 @@ class Team(nn.Module):
         self.size, self.player, space = args.num_agents, args.agent, env.action_space
         self.discrete = isinstance(space, gym.spaces.Discrete)
         self.to_env = DiscreteActions(space) if self.discrete else BoxActions(space)
+        if isinstance(self.to_env, BoxActions):
+            self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         self.features = features_of(env.observation_space)
         inputs, outputs = self.features.size, gym.spaces.flatdim(space)
         self.normaliser = Normaliser(inputs, args.norm_obs)
@@ -496,10 +508,12 @@ class Team(nn.Module):
         self.actor = TeamMLP(inputs, outputs, args, last_gain=0.01)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
         std_shape = (self.size, 1, 0) if self.discrete else (self.size, 1, outputs)
-        self.log_std = nn.Parameter(torch.full(std_shape, first_log_std(outputs, args)))
-        self.critic = TeamMLP(inputs, 1, args, last_gain=1.0)
+        log_std = first_log_std(outputs, args, args.init_noise)
+        self.log_std = nn.Parameter(torch.full(std_shape, log_std))
+        critic = _TeamNormMLP if args.norm_critic else TeamMLP
+        self.critic = critic(inputs, 1, args, last_gain=1.0)
         if args.diversity_value_network:
-            self.diversity_critic = TeamMLP(inputs, 1, args, last_gain=0.01)
+            self.diversity_critic = critic(inputs, 1, args, last_gain=0.01)
         self.kl_coef = nn.Buffer(torch.full((self.size, 1), float(args.kl_coef)))
         self.best = nn.Buffer(torch.tensor(0))  # The agent with the highest recent return.
 
@@ -665,6 +679,18 @@ class TeamMLP(nn.Module):
 
     def _hidden(self, layer: int, x: Tensor) -> Tensor:
         return torch.baddbmm(self.biases[layer], x, self.weights[layer])  # b + x @ w, each agent's
+
+
+class _TeamNormMLP(TeamMLP):
+    """LayerNorm keeps a network able to learn while its targets move (arXiv 2402.18762)."""
+
+    def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
+        super().__init__(inputs, outputs, args, last_gain)
+        self.activation = torch.relu
+
+    def _hidden(self, layer: int, x: Tensor) -> Tensor:
+        x = super()._hidden(layer, x)
+        return nn.functional.layer_norm(x, x.shape[-1:])
 
 
 def quick_tanh(x: Tensor) -> Tensor:
@@ -1423,7 +1449,14 @@ from tqdm import tqdm
 
 FORMAT = 2  # The version of what a checkpoint holds.
 # Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
-_FORMAT_1_SETTINGS: dict[str, Any] = {"workers": 1, "diversity_weight": 1.0}
+_FORMAT_1_SETTINGS: dict[str, Any] = {
+    "workers": 1,
+    "diversity_weight": 1.0,
+    "critic_lr_scale": 1.0,
+    "norm_critic": False,
+    "bound_coef": 0.0,
+    "init_noise": 1.0,
+}
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
 _SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]

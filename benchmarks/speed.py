@@ -45,6 +45,7 @@ ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantage
 EAGER = ONCE | {"compile": False}
 # The peers have none of these additions.
 PLAIN = {"max_kl": 0.0, "bound_coef": 0.0, "norm_critic": False}
+_PLAIN_TEAM = {"bound_coef": 0.0, "norm_critic": False}
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
 SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
 MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
@@ -100,7 +101,7 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
         MLP | ppo(20, 100, 10, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 10 * 2000},
         [
             Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
-            Contender("dice_ppo", "dice_ppo"),
+            Contender("dice_ppo", "dice_ppo", _PLAIN_TEAM),
         ],
     ),
     "sac": (
@@ -153,7 +154,7 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
     ),
     "larger-team": (
         MLP | ppo(20, 100, 5, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 6 * 2000},
-        [Contender(f"{k} agents", "dice_ppo", {"num_agents": k}) for k in (2, 20)],
+        [Contender(f"{k} agents", "dice_ppo", _PLAIN_TEAM | {"num_agents": k}) for k in (2, 20)],
     ),
 }
 

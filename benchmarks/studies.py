@@ -128,6 +128,10 @@ def _raw(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return each_with(variants, "raw", norm_obs=False)
 
 
+def _plain_teams(variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {name: _PLAIN_TEAM | own for name, own in variants.items()}
+
+
 def mujoco(names: str) -> list[str]:
     return [f"{name}-v5" for name in names.split()]
 
@@ -169,7 +173,11 @@ A2C = _PLAIN | {"update_epochs": 1, "num_minibatches": 1, "num_steps": 8, "norm_
 PENDULUM = {"total_timesteps": 200_000, "gamma": 0.95, "learning_rate": 0.001}
 MOUNTAIN_CAR = {"total_timesteps": 300_000, "gae_lambda": 0.98, "ent_coef": 0.01}
 DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "ent_coef": 0.01}
-DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "num_minibatches": 4, "norm_obs": False}
+# dice_ppo.py with the paper's fusion rule and none of PPO's additions, at settings tuned for that.
+_PLAIN_TEAM: dict[str, Any] = {"diversity_weight": 1.0, "norm_critic": False, "bound_coef": 0.0}
+_PLAIN_TEAM |= {"critic_lr_scale": 1.0, "init_noise": 1.0, "num_steps": 100, "num_minibatches": 8}
+_PLAIN_TEAM |= {"gamma": 0.993, "gae_lambda": 0.95}
+DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "norm_obs": False}
 DICE_HOPPER = {"ent_coef": 0.005}
 DICE_DOOR_KEY = DICE_GRID | {"ent_coef": 0.01}
 SAC_PENDULUM = {"total_timesteps": 30_000}
@@ -214,7 +222,7 @@ _AUTHORS = {"gamma": 0.99, "gae_lambda": 1, "kl_target": 0.01, "init_log_std": 0
 _AUTHORS |= {"norm_obs": False, "norm_reward": False}
 # RLlib's PPO, their baseline, has both the clip and an adaptive KL penalty, as a team of one does.
 _LONE_PPO = {"num_agents": 1, "diversity": False, "two_side_clip": False, "norm_adv": True}
-_AS_THE_AUTHORS = each_with({"team": {}, "ppo": _LONE_PPO}, "authors", **_AUTHORS)
+_AS_THE_AUTHORS = each_with({"team": {}, "ppo": _LONE_PPO}, "authors", **_PLAIN_TEAM | _AUTHORS)
 PPO_B_PAPER = each_with(
     _BOTH,
     "paper",
@@ -242,7 +250,7 @@ def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> 
     network = {"hidden_size": 256, "activation": "relu", "init_log_std": 0}
     batch = {"num_envs": 10, "num_steps": num_steps, "num_minibatches": num_minibatches}
     updates = {"update_epochs": 10, "learning_rate": 0.0001}
-    settings = PAPER | network | batch | updates | {"total_timesteps": steps}
+    settings = _PLAIN_TEAM | PAPER | network | batch | updates | {"total_timesteps": steps}
     return cross("dice_ppo", {"paper": settings}, mujoco(tasks))
 
 
@@ -259,7 +267,6 @@ STUDIES: dict[str, list[Job]] = {
     "pong": cross("ppo_b_atari", DEFAULT, ["ALE/Pong-v5"], seeds=1),
     "dice": [
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
-        *cross("dice_ppo", {"hopper": DICE_HOPPER}, ["Hopper-v5"]),
         *cross("dice_ppo", {"400k": {"total_timesteps": 400_000}}, ["CartPole-v1"]),
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS[:2]),
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS[1:2]),
@@ -287,6 +294,10 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
     ],
+    "dice-against-plain": [
+        *cross("dice_ppo", DEFAULT | {"plain": _PLAIN_TEAM}, DICE_TASKS),
+        *cross("dice_ppo", _plain_teams({"hopper": DICE_HOPPER}), ["Hopper-v5"]),
+    ],
     "dice-authors-settings": cross("dice_ppo", _AS_THE_AUTHORS, mujoco("HalfCheetah Walker2d")),
     "ppo-against-plain": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
@@ -299,8 +310,8 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS, seeds=1),
         *cross("ppo_discrete", {"door-key": DOOR_KEY}, DICE_GRIDS, seeds=1),
     ],
-    "dice-ablations": cross("dice_ppo", shortened(ABLATIONS), RUNNERS[:1]),
-    "dice-team-sizes": cross("dice_ppo", shortened(TEAM_SIZES), RUNNERS[:1]),
+    "dice-ablations": cross("dice_ppo", shortened(_plain_teams(ABLATIONS)), RUNNERS[:1]),
+    "dice-team-sizes": cross("dice_ppo", shortened(_plain_teams(TEAM_SIZES)), RUNNERS[:1]),
     "ppo-details": cross("ppo_continuous", shortened(PPO_DETAILS), RUNNERS[:2]),
     # The papers' own studies, for a cluster.
     "full-ppo-b-atari": cross("ppo_b_atari", BARRIER_AND_CLIP, atari_games()),

@@ -3,7 +3,7 @@
     python examples/deceptive.py --seeds 4
     python examples/deceptive.py --layouts corridor:3:12 maze:2:8 --out paths.png
 
-Five methods get the same number of steps. A seed counts for a method if, after training, one of its
+Six methods get the same number of steps. A seed counts for a method if, after training, one of its
 agents walks to the far prize by its likeliest actions. The figure shows every agent's walk.
 """
 
@@ -143,6 +143,7 @@ def methods(ent_coef: float) -> dict[str, Callable[..., list[Player]]]:
         "PPO + entropy": partial(train_ppo, ent_coef=ent_coef),
         "DiCE, no diversity": partial(train_dice, diversity=False),
         "DiCE": train_dice,
+        "DiCE, centred": partial(train_dice, center_diversity=True),
         "TNB": train_tnb,
     }
 
@@ -178,9 +179,10 @@ def count_found(trials: list[list[Walk]]) -> int:
 
 def draw(results: dict[str, dict[str, list[list[Walk]]]]) -> Figure:
     """A row for each layout and a column for each method, with the walks of all the seeds."""
-    figure = Figure((12, 2.4 * len(results)), layout="constrained")
+    columns = max(map(len, results.values()))
+    figure = Figure((2.4 * columns, 2.4 * len(results)), layout="constrained")
     colours = {LARGE: "tab:green", SMALL: "tab:orange", 0.0: "tab:gray"}
-    rows = figure.subplots(len(results), 5, squeeze=False, sharex="row", sharey="row")
+    rows = figure.subplots(len(results), columns, squeeze=False, sharex="row", sharey="row")
     for row, (layout, by_method) in zip(rows, results.items(), strict=True):
         env: Any = gym.make(register(layout)).unwrapped
         for axes, (method, trials) in zip(row, by_method.items(), strict=True):
@@ -204,7 +206,7 @@ def draw(results: dict[str, dict[str, list[list[Walk]]]]) -> Figure:
 
 
 def main(
-    layouts: tuple[str, ...] = ("corridor:2:10", "corridor:2:14", "maze:2:10"),
+    layouts: tuple[str, ...] = ("corridor:2:10", "corridor:1:14", "corridor:2:20", "maze:2:12"),
     seeds: int = 20,
     first_seed: int = 1,
     total_timesteps: int = 40_960,

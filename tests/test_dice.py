@@ -151,6 +151,38 @@ def test_the_two_losses_worked_values():
     assert near(losses["policy_loss"], [5 + 1.5] * 2)
 
 
+@pytest.mark.parametrize(("actions", "cost"), [("lopsided", 0.5**2 + 2**2), ("unbounded", 0)])
+def test_only_the_task_of_an_agent_that_aims_past_a_bound_pays(actions, cost):
+    team, rollout, args = team_and_rollout(kwargs={"actions": actions})
+    team.actor.weights[2].data.zero_()
+    team.actor.biases[2].data[:, 0] = t([0.9, -1], [1.5, -3])
+    batch = estimate(team, rollout, args)
+    off, on = (dice_ppo.actor_losses(team, batch, replace(args, bound_coef=x)) for x in (0, 2))
+    assert near(on["policy_loss"] - off["policy_loss"], [0, 2 * cost], 1e-4)
+    assert torch.equal(on["diversity_loss"], off["diversity_loss"])
+
+
+def test_the_normed_critics_equal_separate_ones_of_ppo():
+    team, _, _ = team_and_rollout(diversity_value_network=True)
+    obs = torch.randn(2, 5, 1)
+    for critic in team.critic, team.diversity_critic:
+        for k in range(2):
+            single = ppo_continuous._norm_mlp(1, 1, ppo_continuous.Args(hidden_size=4), 1)
+            for layer, weight, bias in zip(single[::3], critic.weights, critic.biases, strict=True):
+                layer.weight.data, layer.bias.data = weight[k].T, bias.data[k, 0].normal_()
+            torch.testing.assert_close(critic(obs)[k], single(obs[k]))
+
+
+def test_the_critics_step_by_their_multiple(updates):
+    calls = updates(dice_ppo)
+    one_step = {"total_timesteps": 16, "update_epochs": 1, "learning_rate": 0.01}
+    team, _ = train(dice_ppo, critic_lr_scale=4, **one_step)
+    # Adam's first step is as long as its step size, wherever the gradient is not tiny.
+    for name, size in ("actor", 0.01), ("critic", 0.04):
+        new, old = (getattr(x, name).biases[2] for x in (team, calls[0]["team"]))
+        assert (new - old).abs().max().item() == pytest.approx(size, rel=0.02)
+
+
 class Walk(toy_envs.Counter):
     """Two steps, of which the first chooses where the second is. It never pays."""
 
@@ -195,7 +227,8 @@ def test_the_update_steps_along_the_fused_gradient(script, updates):
     else:
         losses = script.compute_losses(team, batch, extra, args)
     task = adam.gradient(losses["policy_loss" if script is dice_ppo else "actor_loss"])
-    fused = script.fuse_gradients(task, adam.gradient(losses["diversity_loss"]))
+    diversity = adam.gradient(losses["diversity_loss"])
+    fused = script.fuse_gradients(task, diversity, args.diversity_weight)
     adam.m.zero_()
     script.update(*call)
     torch.testing.assert_close(10 * adam.m, fused, rtol=1e-3, atol=1e-7)
@@ -283,7 +316,7 @@ def by_hand(team, raw, args):
         {"norm_adv": True},
         {"diversity_value_network": True},
         {"center_diversity": True},
-        {"diversity_weight": 0.2},
+        {"diversity_weight": 1},
         {"num_agents": 1},
     ],
     ids=str,
@@ -291,7 +324,7 @@ def by_hand(team, raw, args):
 @pytest.mark.parametrize("actions", ["box", "offset"])
 def test_every_ablation_takes_the_step_that_its_formulas_give(ablation, actions, monkeypatch):
     settings = {"norm_obs": False, "norm_reward": False, "max_grad_norm": 1e9, "clip_coef": 0.05}
-    settings |= {"total_timesteps": 32, "kwargs": {"actions": actions}}
+    settings |= {"bound_coef": 0.0, "total_timesteps": 32, "kwargs": {"actions": actions}}
     team, _, args = team_and_rollout(**settings | ablation)
     for weight in team.parameters():  # So that the agents and their slow copies all differ.
         weight.data += 0.2 * torch.randn_like(weight)

@@ -368,7 +368,7 @@ def test_deceptive_counts_and_draws():
     words += "--layouts", "corridor:2:10", "maze:2:10"
     installed = {"PYTHONPATH": str(ROOT)}
     code, output = run_python(ROOT / "examples/deceptive.py", *words, env=installed)
-    assert code == 0 and len(re.findall(r"far prize on [01] of 1 seeds", output)) == 10, output
+    assert code == 0 and len(re.findall(r"far prize on [01] of 1 seeds", output)) == 12, output
     assert Path("walks.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -79,7 +79,9 @@ def outcome(name, changes):
         extra["env_kwargs"] = {"img_height": 36, "img_width": 36}
     if hasattr(script.Args, "norm_critic"):  # The defaults of that commit.
         extra |= script._FORMAT_1_SETTINGS | {"gamma": 0.993, "gae_lambda": 0.92}
-    args = script.Args(**tiny(script, **changes, **extra))
+    if name == "dice_ppo":
+        extra["gae_lambda"] = 0.95
+    args = script.Args(**tiny(script, **extra | changes))
     agent = script.Agent(script.make_env(args), args)
     scale, lr = (0.05, 1e-4) if name == "ppo_b_atari" else (0.5, 0.03)
     for i, weight in enumerate(agent.parameters()):
