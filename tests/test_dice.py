@@ -183,6 +183,11 @@ def test_the_critics_step_by_their_multiple(updates):
         assert (new - old).abs().max().item() == pytest.approx(size, rel=0.02)
 
 
+def test_each_agent_starts_with_noise_of_the_given_length():
+    team, _, _ = team_and_rollout(kwargs={"actions": "matrix"}, init_noise=2)
+    assert near(team.log_std.exp().norm(dim=-1), [2, 2])
+
+
 class Walk(toy_envs.Counter):
     """Two steps, of which the first chooses where the second is. It never pays."""
 
