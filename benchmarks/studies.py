@@ -177,6 +177,7 @@ DOOR_KEY = {"total_timesteps": 100_000, "update_epochs": 4, "norm_obs": False, "
 _PLAIN_TEAM: dict[str, Any] = {"diversity_weight": 1.0, "norm_critic": False, "bound_coef": 0.0}
 _PLAIN_TEAM |= {"critic_lr_scale": 1.0, "init_noise": 1.0, "num_steps": 100, "num_minibatches": 8}
 _PLAIN_TEAM |= {"gamma": 0.993, "gae_lambda": 0.95}
+_DIVERSE = {"diverse": {"diversity_weight": 1.5}}  # As in examples/deceptive.py.
 DICE_GRID = {"total_timesteps": 100_000, "num_steps": 25, "norm_obs": False}
 DICE_HOPPER = {"ent_coef": 0.005}
 DICE_DOOR_KEY = DICE_GRID | {"ent_coef": 0.01}
@@ -298,6 +299,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT | {"plain": _PLAIN_TEAM}, DICE_TASKS),
         *cross("dice_ppo", _plain_teams({"hopper": DICE_HOPPER}), ["Hopper-v5"]),
     ],
+    "dice-weights": cross("dice_ppo", DEFAULT | _DIVERSE, RUNNERS[:2]),
     "dice-authors-settings": cross("dice_ppo", _AS_THE_AUTHORS, mujoco("HalfCheetah Walker2d")),
     "ppo-against-plain": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),

@@ -143,7 +143,7 @@ def methods(ent_coef: float) -> dict[str, Callable[..., list[Player]]]:
         "PPO + entropy": partial(train_ppo, ent_coef=ent_coef),
         "DiCE, no diversity": partial(train_dice, diversity=False),
         "DiCE": train_dice,
-        "DiCE, centred": partial(train_dice, center_diversity=True),
+        "DiCE, weight 1.5": partial(train_dice, diversity_weight=1.5),
         "TNB": train_tnb,
     }
 
@@ -206,7 +206,14 @@ def draw(results: dict[str, dict[str, list[list[Walk]]]]) -> Figure:
 
 
 def main(
-    layouts: tuple[str, ...] = ("corridor:2:10", "corridor:1:14", "corridor:2:20", "maze:2:12"),
+    layouts: tuple[str, ...] = (
+        "corridor:2:10",
+        "corridor:1:14",
+        "corridor:2:20",
+        "corridor:2:30",
+        "maze:2:12",
+        "maze:2:16",
+    ),
     seeds: int = 20,
     first_seed: int = 1,
     total_timesteps: int = 40_960,
