@@ -1,6 +1,6 @@
 """What diversity is for: tasks in which a small prize nearby hides a large one far away.
 
-    python examples/deceptive.py --seeds 4
+    python examples/deceptive.py --layouts corridor:2:30 --seeds 4
     python examples/deceptive.py --layouts corridor:3:12 maze:2:8 --out paths.png
 
 Six methods get the same number of steps. A seed counts for a method if, after training, one of its
