@@ -299,7 +299,7 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT | {"plain": _PLAIN_TEAM}, DICE_TASKS),
         *cross("dice_ppo", _plain_teams({"hopper": DICE_HOPPER}), ["Hopper-v5"]),
     ],
-    "dice-weights": cross("dice_ppo", DEFAULT | _DIVERSE, RUNNERS[:2]),
+    "dice-weights": cross("dice_ppo", DEFAULT | _DIVERSE, DICE_TASKS[:4]),
     "dice-authors-settings": cross("dice_ppo", _AS_THE_AUTHORS, mujoco("HalfCheetah Walker2d")),
     "ppo-against-plain": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS, seeds=5),
