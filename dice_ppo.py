@@ -437,14 +437,16 @@ def fuse_gradients(task: Tensor, diversity: Tensor, weight: float = 1) -> Tensor
     The paper has w = 1, where d is the bisector and opposes neither. A smaller w leans to the task.
     p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
     from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
+
+    A w above 1 leans to diversity, and d may oppose the task. Then q = p < 0, which turns g round.
     """
     middle = unit(task) + weight * unit(diversity)
     # Opposite gradients have no bisector: all that is left of their sum is rounding error.
-    bisector = unit(middle) * (middle.norm(dim=-1, keepdim=True) > 1e-3)
-    p = (task * bisector).sum(-1, keepdim=True)
-    q = (diversity * bisector).sum(-1, keepdim=True).clamp(min=0).minimum(p)
+    direction = unit(middle) * (middle.norm(dim=-1, keepdim=True) > 1e-3)
+    p = (task * direction).sum(-1, keepdim=True)
+    q = (diversity * direction).sum(-1, keepdim=True).clamp(min=0).minimum(p)
     # With no diversity gradient there is nothing to fuse, and the formula would halve the task's.
-    return torch.where(diversity.abs().sum(-1, keepdim=True) > 0, bisector * (p + q) / 2, task)
+    return torch.where(diversity.abs().sum(-1, keepdim=True) > 0, direction * (p + q) / 2, task)
 
 
 def unit(x: Tensor) -> Tensor:

@@ -353,6 +353,12 @@ def test_the_diversity_weight(script, updates):
 
 
 @each(DICE)
+def test_a_weight_above_1_never_steps_against_the_task(script):
+    # d is along (-0.2, 0.9), so p < 0, and g is the task's projection on that line.
+    assert near(script.fuse_gradients(t(1, 0), t(-4, 3), 1.5), [0.04 / 0.85, -0.18 / 0.85])
+
+
+@each(DICE)
 def test_the_best_agent_is_reported_and_plays(script):
     team, result = train(script, "Counter", {"pay_by_copy": True})
     assert [agent["reward_100"] for agent in result["agents"]] == [3, 6]
