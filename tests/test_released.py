@@ -1,6 +1,7 @@
 """What was released keeps working: names, signatures, fields and flags.
 
-fixtures/released.json holds what `interface` gave for commit e29a5ae. It is never regenerated.
+fixtures/released-COMMIT.json holds what `interface` and `flags_in` gave for that commit. These
+files are never regenerated.
 """
 
 import ast
@@ -10,9 +11,12 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from helpers import ALL, ROOT, each
 
-RELEASED = ROOT / "tests/fixtures/released.json"
+RELEASES = sorted((ROOT / "tests/fixtures").glob("released-" + "[0-9a-f]" * 7 + ".json"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda x: x.stem[-7:])
 
 
 def parameters(function):
@@ -41,7 +45,8 @@ def interface(script):
             methods = [x for x in node.body if isinstance(x, ast.FunctionDef)]
             methods = methods if isinstance(node, ast.ClassDef) else []
             names += [node.name, *(f"{node.name}.{x.name}" for x in methods)]
-    return {name: describe(script, name) for name in names}
+    public = [name for name in names if not re.search(r"(^|\.)_(?!_)", name)]
+    return {name: describe(script, name) for name in public}
 
 
 def flags_in(text):
@@ -49,17 +54,21 @@ def flags_in(text):
 
 
 @each(ALL)
-def test_released_names_take_the_arguments_that_they_took(script):
+@each_release
+def test_released_names_take_the_arguments_that_they_took(script, release):
     assert issubclass(script.RunError, ValueError)
-    for name, released in json.loads(RELEASED.read_text())[script.SCRIPT]["names"].items():
+    released = json.loads(release.read_text())[script.SCRIPT]
+    for name, then in released["names"].items():
         today = describe(script, name)
-        assert today[: len(released)] == released, name
-        assert all("=" in added for added in today[len(released) :]), name
+        assert today[: len(then)] == then, name
+        assert all("=" in added for added in today[len(then) :]), name
         if hasattr(getattr(script, name, None), "_fields"):  # Programs unpack a tuple.
-            assert today == released, name
+            assert today == then, name
+    assert set(released.get("settings", [])) <= vars(script.Args()).keys()
 
 
 @each(ALL)
-def test_released_flags_are_still_offered(script, command):
-    released = json.loads(RELEASED.read_text())[script.SCRIPT]["flags"]
+@each_release
+def test_released_flags_are_still_offered(script, release, command):
+    released = json.loads(release.read_text())[script.SCRIPT]["flags"]
     assert set(released) <= set(flags_in(command(script, "--help")[1]))

@@ -258,7 +258,9 @@ def test_bad_checkpoints_are_refused(script):
 
 
 @pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests/fixtures").glob("format-*/*")), ids=lambda x: x.name
+    "folder",
+    sorted((ROOT / "tests/fixtures").glob("format-*/*")),
+    ids=lambda x: f"{x.parent.name}-{x.name}",
 )
 def test_checkpoints_of_released_formats_play_and_resume(folder):
     (script,) = [script for script in ALL if folder.name == script.SCRIPT]
@@ -268,7 +270,10 @@ def test_checkpoints_of_released_formats_play_and_resume(folder):
     actions = [np.ravel(agent.act(env.reset(seed=seed)[0]))[0] for seed in range(8)]
     assert actions == pytest.approx(expected["first_actions"], abs=1e-4)
     assert len(script.evaluate("run", episodes=1)) == 1
-    assert script.resume("run", total_timesteps=64)[1]["steps"] == 64
+    agent, result = script.resume("run", total_timesteps=64)
+    assert result["steps"] == 64
+    if sums := expected.get("weight_sums_at_step_64"):  # As the release itself went on.
+        assert [x.sum().item() for x in agent.parameters()] == pytest.approx(sums, abs=1e-3)
 
 
 def film(script, env_id, mujoco_gl):
