@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check sync bench
+.PHONY: run quick test check sync bench
 
 run: .venv/installed-requirements
 	$(BIN)/python ppo_discrete.py
+
+# The maths, and one tiny run of each script.
+MATHS := ppo_maths ppo_additions barrier dice released_updates
+quick: .venv/installed-requirements-dev
+	$(BIN)/python -m pytest -q $(MATHS:%=tests/test_%.py) tests/test_learn.py::test_a_tiny_run
 
 # Three workers keep two cores busy, because many tests wait on other processes.
 test: .venv/installed-requirements-dev

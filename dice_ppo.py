@@ -36,12 +36,10 @@ The slow copies are the paper's target policies, hence `target_actor`.
 
 import math
 import os
-import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
@@ -77,8 +75,6 @@ class Args:
     update_epochs: Count = 5  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: Count = 4  # Gradient steps in each pass.
     learning_rate: Positive = 7e-4  # Adam's step size.
-    # The critics' step size, as a multiple of that. They do not have to stay near their past.
-    critic_lr_scale: Positive = field(default=3.0, kw_only=True)
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 10.0  # Longer gradients are shortened to this, agent by agent.
 
@@ -90,8 +86,6 @@ class Args:
 
     collaborate: bool = True  # Every agent learns from the whole team's samples, not just its own.
     diversity: bool = True  # Fuse the task's gradient with one that drives the agents apart.
-    # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
-    diversity_weight: Weight = field(default=0.7, kw_only=True)
     two_side_clip: bool = True  # Cap the ratio for bad actions too. Off gives PPO's clip.
     delayed_update: bool = True  # Measure diversity against slow copies, not the latest policies.
     tau: Fraction = 0.005  # How far the slow copies move to the policies after each rollout.
@@ -102,18 +96,13 @@ class Args:
     kl_coef: Weight = 1.0  # The first weight of the KL penalty. 0 takes the penalty away.
     kl_target: Positive = 0.03  # The KL from the collectors that each agent's penalty adapts to.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
-    bound_coef: Weight = field(default=0.1, kw_only=True)  # Cost of aiming past an action's bounds.
     vf_coef: Weight = 0.5  # Weight of the critic's loss. It hardly matters: Adam ignores scale.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     hidden_size: Count = 64  # Width of the two hidden layers, in each actor and critic.
     activation: Literal["tanh", "relu"] = "tanh"  # What follows each hidden layer.
-    # Give the critics LayerNorm and ReLU, in place of the actors' kind of network.
-    norm_critic: bool = field(default=True, kw_only=True)
-    # Length of the first action noise, over all dimensions, where the bounds are -1 and 1.
-    init_noise: Positive = field(default=1.3, kw_only=True)
-    init_log_std: LogStd = None  # Or give the log of the first std, for each dimension.
+    init_log_std: LogStd = None  # The log of each dimension's first std, in place of init_noise.
 
     agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
@@ -121,8 +110,16 @@ class Args:
     threads: Count = 1  # Torch's CPU threads. More only pay for wide networks.
     compile: bool = True  # Compile the update: a wait at the first launch, then much faster.
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
-    # Processes that share the environments, this one among them. Up to one a core, more are faster.
-    workers: Count = field(default=1, kw_only=True)
+
+    _: KW_ONLY  # Our additions to the textbook algorithm, given by name only.
+    # The critics' step size, as a multiple of that. They do not have to stay near their past.
+    critic_lr_scale: Positive = 3.0
+    # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
+    diversity_weight: Weight = 0.7
+    bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
+    norm_critic: bool = True  # Give the critics LayerNorm and ReLU.
+    init_noise: Positive = 1.3  # Length of the first action noise, where the bounds are -1 and 1.
+    workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
     @property
     def batch_size(self) -> int:
@@ -138,28 +135,43 @@ class Args:
 
 
 def learn(
-    team: "Team", envs: VectorEnv, args: Args, *, steps: int = 0, keep: Callable | None = None
+    team: "Team",
+    envs: VectorEnv,
+    args: Args,
+    *,
+    steps: int = 0,
+    keep: Callable | None = None,
+    scoreboard: "TeamScoreboard | None" = None,
 ) -> Iterator["Progress"]:
     """Train the team in place, and yield the progress after each rollout.
 
-    Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
+    Only `train` needs the keywords. It resumes from `steps`, and logs the scoreboard. Its `keep`
+    claims the run's folder, restores what it is given from any checkpoint, and saves it later.
     """
+    check_settings(args)
+    _check_fit(team, envs, args)
+    torch.set_num_threads(args.threads)
+    device, refuse_new_weights = _device(team), _watch_weights(team)
+
     actor_weights, critic_weights = _sort_weights(team)
     actor_adam = TeamAdam(actor_weights, args.learning_rate)
     critic_adam = TeamAdam(critic_weights, args.learning_rate)
-    scale_rewards = RewardScaler(args.num_envs, args.gamma).to(_device(team))
+    scale_rewards = RewardScaler(args.num_envs, args.gamma).to(device)
     if keep:
         keep(actor_adam=actor_adam, critic_adam=critic_adam, reward_scaler=scale_rewards)
-    fast_update = compiled(update, _device(team)) if args.compile else update
-    scores = TeamScoreboard(team, args.num_envs)
-    obs, _ = _begin(team, envs, args, steps)  # Checks the settings, and resets the environments.
+    fast_update = compiled(update, device) if args.compile else update
+    scoreboard = scoreboard or TeamScoreboard(team, args.num_envs)
+    # The seeds depend on how much the team has seen, so that a second call meets new episodes.
+    obs, _ = reset_envs(envs, _seeds(args, steps or int(team.normaliser.count)))
 
     for iteration in range(steps // args.batch_size, args.num_iterations):
+        refuse_new_weights()  # The caller may have edited the team since the last yield.
         lr = args.learning_rate * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
-        _set_learning_rate(actor_adam, lr)
-        _set_learning_rate(critic_adam, lr * args.critic_lr_scale)
+        actor_adam.lr.fill_(lr)
+        critic_adam.lr.fill_(lr * args.critic_lr_scale)
 
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
+        team.eval()  # If you add dropout, it is on only in the update.
         raw, obs = collect(team, envs, obs, args.num_steps)
         rollout = raw._replace(
             obs=team.normaliser(raw.obs),
@@ -172,12 +184,13 @@ def learn(
         batch = judge_diversity(team, share(own) if args.collaborate else own, args)
 
         # 3. Update, on every sample once in each epoch.
-        cosine = torch.zeros(team.size, device=_device(team))
-        with _mode(team, training=True):  # This matters only if you add dropout.
-            for _ in range(args.update_epochs):
-                order = torch.randperm(batch.obs.shape[1], device=_device(team))
-                for rows in order.tensor_split(args.num_minibatches):
-                    cosine += fast_update(team, actor_adam, critic_adam, batch, rows, args)
+        team.train()
+        cosine = torch.zeros(team.size, device=device)
+        for _ in range(args.update_epochs):
+            order = torch.randperm(batch.obs.shape[1], device=device)
+            for rows in order.tensor_split(args.num_minibatches):
+                cosine += fast_update(team, actor_adam, critic_adam, batch, rows, args)
+        team.eval()
 
         # 4. Adapt and report. First the delayed update, in which the slow copies follow the actors.
         follow(team.target_actor, team.actor, args.tau if args.delayed_update else 1)
@@ -186,8 +199,10 @@ def learn(
         losses["gradient_cosine"] = cosine / (args.update_epochs * args.num_minibatches)
         if args.kl_coef > 0:
             team.kl_coef.copy_(adapt_kl_coef(team.kl_coef, losses["kl"][:, None], args.kl_target))
+        if _holds_nan(team, scale_rewards):
+            raise diverged(steps)
         steps += args.batch_size
-        yield _progress(team, scores, steps, raw.reward, raw.ended, losses, lr)
+        yield _report(scoreboard, steps, raw.reward, raw.ended, losses, lr)
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
@@ -543,8 +558,7 @@ class Team(nn.Module):
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the likeliest, unless `sample`."""
-        _note_unused_mask(self, obs, info)
-        with _mode(self, training=False):
+        with _evaluating(self):
             policy = self.policy(self.normaliser(_see(self, obs)).expand(self.size, 1, -1))
         likeliest = policy.logits.argmax(-1) if self.discrete else policy.mean
         actions = (policy.sample() if sample else likeliest).view(self.size, -1)
@@ -721,7 +735,7 @@ def _sort_weights(team: Team) -> tuple[list[Tensor], list[Tensor]]:
         return {id(x) for x, grad in zip(weights, grads, strict=True) if grad is not None}
 
     obs = torch.zeros(team.size, 2, team.features.size, device=_device(team))
-    with _mode(team, training=False):
+    with _evaluating(team):
         acting, judging = used_by(team.policy(obs)), used_by(_critic_outputs(team, obs))
     return (
         [x for x in weights if id(x) not in judging - acting],
@@ -745,21 +759,14 @@ class Progress(NamedTuple):
     ended: Tensor  # (T, N): ...and where episodes ended.
 
 
-def _progress(
-    agent: nn.Module,
-    scores: Any,
-    steps: int,
-    reward: Tensor,
-    ended: Tensor,
-    losses: dict[str, Tensor],
-    lr: float,
+def _report(
+    scoreboard: Any, steps: int, reward: Tensor, ended: Tensor, losses: dict[str, Tensor], lr: float
 ) -> Progress:
-    if not all(weight.isfinite().all() for weight in agent.parameters()):
-        raise diverged(steps - reward.numel())
-    rows = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
-    events = [event for row in rows for event in scores.record(*row)]
-    returns = [float(x) for tag, x in events if tag == "charts/episodic_return"]
-    means = {name: torch.as_tensor(x).double().mean().item() for name, x in losses.items()}
+    """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
+    history = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
+    returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
+    means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
     return Progress(steps, returns, means, lr, reward, ended)
 
 
@@ -951,14 +958,6 @@ class TeamAdam(Adam):
         return super().gradient(losses.sum())
 
 
-def _set_learning_rate(optimiser: Adam | torch.optim.Optimizer, lr: float) -> None:
-    if isinstance(optimiser, Adam):
-        optimiser.lr.fill_(lr)
-    else:
-        for group in optimiser.param_groups:
-            group["lr"] = lr
-
-
 def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
     """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
     return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
@@ -966,25 +965,19 @@ def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
 
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """The function as one compiled graph. If that fails, it says so and runs as it is."""
-    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
-    if not shutil.which(cxx):
-        print(f"No C++ compiler ({cxx}): running uncompiled, which is slower.")
-        return function
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     options: dict[str, Any] = {
         "triton.cudagraphs": device.type == "cuda",
         "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
         "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
     }
-    fast: Callable[..., Any] | None = None
+    torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
+    fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         nonlocal fast
         try:
-            if fast is None:
-                torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
-                torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-                fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
             if fast is not function:
                 return fast(*arguments, **keywords)
         except Exception as error:  # A real bug comes up again below, with its own traceback.
@@ -996,11 +989,29 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     return call
 
 
+def _watch_weights(agent: nn.Module) -> Callable[[], None]:
+    """A check that the weights to train are still those of now, which the optimiser will know."""
+    parts, known = dir(agent), {weight for weight in agent.parameters() if weight.requires_grad}
+
+    def check() -> None:
+        for name, weight in agent.named_parameters():
+            if weight.requires_grad != (weight in known) and name.split(".")[0] in parts:
+                raise RunError(f"{name} was added, replaced, frozen or unfrozen. Call learn anew.")
+
+    return check
+
+
+def _holds_nan(*modules: nn.Module) -> bool:
+    """Whether a weight or a statistic has become NaN, or has overflowed."""
+    values = (x for module in modules for x in module.state_dict().values())
+    return not all((x < math.inf).all() for x in values if isinstance(x, Tensor))
+
+
 @contextmanager
-def _mode(agent: nn.Module, training: bool) -> Iterator[None]:
-    """Switch layers such as dropout on or off for a while. They are on only in the update."""
+def _evaluating(agent: nn.Module) -> Iterator[None]:
+    """Switch layers such as dropout off for a while."""
     before = agent.training
-    agent.train(training)
+    agent.eval()
     try:
         yield
     finally:
@@ -1087,7 +1098,7 @@ def _misfit(name: str, rule: str, value: Any) -> "RunError":
 
 def _see(agent: Agent, obs: Any) -> Tensor:
     """The features (D,) of one raw observation."""
-    _check_observations(agent, features := agent.features(obs), {})
+    check_finite("observation", features := agent.features(obs))
     return torch.as_tensor(features, device=_device(agent))
 
 
@@ -1165,7 +1176,7 @@ def vectorise(
     def wrapped() -> gym.Env:
         return FlatEnv(make(), features)
 
-    if args.workers > 1 or args.async_envs:
+    if min(args.workers, args.num_envs) > 1 or args.async_envs:
         if spread:
             return spread(wrapped, args)
         print("All environments stay in this process, as vectorise was given no spread=Workers.")
@@ -1197,87 +1208,54 @@ class _SideBySide(gym.vector.SyncVectorEnv):
 
 
 class FlatEnv(gym.Wrapper):
-    """Gives features for observations, and drops `info`, which is slow to gather and unused."""
+    """Checks all that reset and step give, and turns observations into features, if given any."""
 
-    def __init__(self, env: gym.Env, features: Features) -> None:
-        super().__init__(_checked(env))
-        self.features = features
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
+    _OLD_GYM = (
+        "the environment has the old Gym interface, or none. Make reset(seed, options) return\n"
+        "(obs, info), and step return (obs, reward, terminated, truncated, info), with info a dict."
+    )
 
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        return self.features(obs), {} if _find_mask(obs, info) is None else {"unused_mask": True}
-
-    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        info = {} if _find_mask(obs, info) is None else {"unused_mask": True}
-        return self.features(obs), reward, terminated, truncated, info
-
-
-def _checked(env: gym.Env) -> gym.Env:
-    """Slip _Checked in beneath the wrappers of gym.make, which would trip over a fault first."""
-    if isinstance(env, gym.wrappers.TimeLimit | gym.wrappers.OrderEnforcing):
-        env.env = _checked(env.env)
-        return env
-    return _Checked(env.env if isinstance(env, gym.wrappers.PassiveEnvChecker) else env)
-
-
-class _Checked(gym.Wrapper):
-    """Checks the form of what reset and step give, and adds any env.action_masks to `info`."""
-
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, features: Features | None) -> None:
         super().__init__(env)
-        self.has_masks = env.has_wrapper_attr("action_masks")
+        self.features, self.has_masks = features, env.has_wrapper_attr("action_masks")
+        if features:
+            self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
+        # The checker of gym.make would trip over a fault first, and it looks only at the start.
+        for done in "checked_reset", "checked_step", "checked_data_reuse":
+            env.set_wrapper_attr(done, True, force=False)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         try:
-            obs, info = self.unpack(self.env.reset(**kwargs), 2)
+            match self.env.reset(**kwargs):
+                case [obs, dict() | None as info]:
+                    return self._translate(obs, info or {}, ended=False)
         except TypeError as error:
             if "reset() got an unexpected keyword" not in str(error):
                 raise
-            raise RunError(_OLD_GYM) from None
-        return obs, self.with_mask(info)
+        raise RunError(self._OLD_GYM)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.unpack(self.env.step(action), 5)
+        try:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            if "(expected 5, got 4)" not in str(error):
+                raise
+            raise RunError(self._OLD_GYM) from error
         if not isinstance(reward, float):
             reward = float(_numbers(reward, (), "reward").item())
         if type(terminated) is not bool or type(truncated) is not bool:
             flags = (0 if x is None else x for x in (terminated, truncated))
             terminated, truncated = (bool(_numbers(x, (), "flag of an ending")) for x in flags)
-        return obs, reward, terminated, truncated, self.with_mask(info)
+        obs, info = self._translate(obs, info or {}, terminated or truncated)
+        return obs, reward, terminated, truncated, info
 
-    def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
-        whole = isinstance(result, (tuple, list)) and len(result) == size
-        if not (whole and (result[-1] is None or isinstance(result[-1], dict))):
-            raise RunError(_OLD_GYM)
-        return result
-
-    def with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
-        masks = self.env.get_wrapper_attr("action_masks") if self.has_masks else None
-        return info or {} if masks is None else {**(info or {}), "action_masks": masks}
-
-
-_OLD_GYM = (
-    "the environment has the old Gym interface, or none. Make reset(seed, options) return\n"
-    "(obs, info), and step return (obs, reward, terminated, truncated, info), with info a dict."
-)
-
-
-def _find_mask(obs: Any, info: dict[str, Any]) -> Any:
-    """The action mask, or the method that gives it, from wherever the environment has it."""
-    mask = info.get("action_mask")
-    if mask is None and type(obs) is not np.ndarray and isinstance(obs, Mapping):
-        mask = obs.get("action_mask")
-    return info.get("action_masks") if mask is None else mask
-
-
-def _note_unused_mask(owner: Any, obs: Any, info: dict[str, Any] | None) -> None:
-    if _find_mask(obs, info or {}) is not None:
-        _say_once(owner, _UNUSED_MASK)
-
-
-_UNUSED_MASK = "The action mask is not applied. A new run of ppo_discrete.py would apply it."
+    def _translate(self, obs: Any, info: dict[str, Any], ended: bool) -> tuple[Any, dict[str, Any]]:
+        """With features, `info` is dropped, as it is slow to gather. A mask leaves a flag there."""
+        if not self.features:
+            return obs, info
+        keys = [*info, *obs] if isinstance(obs, dict) else info
+        masked = self.has_masks or "action_mask" in keys or "action_masks" in keys
+        return self.features(obs), {"unused_mask": True} if masked else {}
 
 
 def _say_once(owner: Any, text: str) -> None:
@@ -1286,9 +1264,8 @@ def _say_once(owner: Any, text: str) -> None:
         print(text, flush=True)
 
 
-def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.ndarray, Any]:
-    """Check what `learn` was given, and reset the environments."""
-    check_settings(args)
+def _check_fit(agent: Agent, envs: VectorEnv, args: Args) -> None:
+    """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     _check_budget(args)
     restarts = getattr(envs.unwrapped, "autoreset_mode", None)
     if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
@@ -1296,14 +1273,22 @@ def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.nd
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
     if _holds_image(getattr(agent.features, "space", None)) and not convolves:
         print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
-    torch.set_num_threads(args.threads)
-    agent.eval()
-    return reset_envs(envs, _seeds(args, steps).tolist())
+    idle = {  # Settings that others can switch off, and whether they have.
+        "diversity_weight": not args.diversity,
+        "tau": not (args.diversity and args.delayed_update),
+        "kl_target": args.kl_coef == 0,
+        "vf_clip_coef": not args.clip_vloss,
+        "init_noise": args.init_log_std is not None,
+    }
+    for name in idle:
+        if idle[name] and getattr(args, name) != getattr(Args, name):
+            print(f"--{name.replace('_', '-')} does nothing with these settings. See --help.")
 
 
-def _seeds(args: Args, steps: int) -> np.ndarray:
+def _seeds(args: Args, steps: int) -> list[int]:
     """Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs."""
-    return np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + args.num_envs)[1:]
+    generator = np.random.default_rng([args.seed, steps])
+    return generator.integers(2**30, size=1 + args.num_envs)[1:].tolist()
 
 
 def _holds_image(space: gym.Space | None) -> bool:
@@ -1315,7 +1300,9 @@ def _holds_image(space: gym.Space | None) -> bool:
 
 def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
     obs, info = envs.reset(seed=seeds)
-    _check_observations(envs, obs, info)
+    check_finite("observation", obs)
+    if np.abs(obs).max() >= 1e6:
+        print("Observations pass a million, and float32 keeps 7 digits. Centre them.")
     return obs, info
 
 
@@ -1329,17 +1316,11 @@ def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
         next_obs[ended] = np.stack(info["final_obs"][ended])
         check_finite("observation", next_obs)
     reward = reward.astype(np.float32)
-    _check_observations(envs, obs, info)
+    check_finite("observation", obs)
     check_finite("reward", reward)
-    return obs, info, reward, next_obs, terminated, ended
-
-
-def _check_observations(owner: Any, obs: np.ndarray, info: dict[str, Any]) -> None:
-    if not np.abs(obs).max() < 1e6:
-        check_finite("observation", obs)
-        _say_once(owner, "Observations pass a million, and float32 keeps 7 digits. Centre them.")
     if "unused_mask" in info:
-        _say_once(owner, _UNUSED_MASK)
+        _say_once(envs, "The action mask is not applied. ppo_discrete.py would apply it.")
+    return obs, info, reward, next_obs, terminated, ended
 
 
 class RunError(ValueError):
@@ -1349,7 +1330,7 @@ class RunError(ValueError):
 def check_settings(args: Args) -> None:
     """Hold each setting to its type, and to the rule that the type carries."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
+        value = getattr(args, name, None)
         if get_origin(kind) is Literal:
             rule, holds = f"one of {', '.join(get_args(kind))}", get_args(kind).__contains__
         elif get_origin(kind) is Annotated:
@@ -1407,11 +1388,8 @@ SCRIPT = "dice_ppo"  # Checkpoints and messages carry this name.
 
 
 def unsupported_actions(space: gym.Space) -> RunError:
-    remedy = "Wrap the environment so that it takes a Box or a MultiDiscrete."
-    if isinstance(space, gym.spaces.Box):
-        remedy = "Use ppo_continuous.py."
-    elif isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        remedy = "Use ppo_discrete.py."
+    discrete = gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
+    remedy = "Use ppo_discrete.py." if isinstance(space, discrete) else "Wrap them into a Box."
     return RunError(f"{SCRIPT}.py does not take actions in {space}. {remedy}")
 
 
@@ -1422,16 +1400,20 @@ def unsupported_actions(space: gym.Space) -> RunError:
 import ast
 import functools
 import hashlib
+import inspect
 import io
 import json
 import multiprocessing
 import random
+import re
 import shlex
 import signal
+import sys
 import textwrap
 import threading
 import time
 import traceback
+import warnings
 import zipfile
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -1443,7 +1425,7 @@ import cloudpickle
 import filelock
 import psutil
 import tyro
-from gymnasium.vector.utils import CloudpickleWrapper
+from gymnasium.vector.utils import batch_space
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
@@ -1471,8 +1453,9 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
         agent = _build_agent(args).to(run.device)
         check_rollout(args, agent)
         envs = vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
-        keep = functools.partial(run.start, envs, TeamScoreboard(agent, args.num_envs), agent=agent)
-        for progress in learn(agent, envs, args, steps=run.steps, keep=keep):
+        board = TeamScoreboard(agent, args.num_envs)
+        keep = functools.partial(run.start, envs, board, agent=agent)
+        for progress in learn(agent, envs, args, steps=run.steps, keep=keep, scoreboard=board):
             charts = {"learning_rate": progress.learning_rate}
             run.log(progress.reward, progress.ended, losses=progress.losses, charts=charts)
     return agent, run.result
@@ -1487,8 +1470,7 @@ def _build_agent(args: Args) -> Agent:
 def check_rollout(args: Args, agent: Agent) -> None:
     """Refuse a rollout that cannot work."""
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    team = " and this --num-agents" if hasattr(args, "num_agents") else ""
-    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout + team)
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, f"{rollout} at this --num-agents")
     _check_budget(args)
 
 
@@ -1524,23 +1506,16 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
     prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
     try:
-        if args.env_id.startswith("HalfCheetah"):
+        if args.env_id.startswith("HalfCheetah"):  # Each copy would warn, and write that to a file.
             import mujoco
 
-            # Left alone, MuJoCo warns of this model for each copy, and writes that to a file too.
-            mujoco.set_mju_user_warning(
-                lambda text: None if "settotalmass" in text else print(text)
-            )
+            mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
         return gym.make(prefix + args.env_id, **args.env_kwargs | options)
-    except ModuleNotFoundError as error:
-        raise RunError(
-            f"cannot make {args.env_id}: {error.__cause__ or error}\n"
-            "pip install the package that holds that module, or check --env-id."
-        ) from error
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
         culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-        if culprits - {__name__, "ale_py", "gymnasium", "importlib", "minigrid", "mujoco"}:
+        ours = {__name__, "ale_py", "gymnasium", "importlib", "minigrid", "mujoco"}
+        if culprits - ours and not isinstance(error, ModuleNotFoundError):
             raise  # It came through the user's own code: a bug, which needs its traceback.
         raise RunError(
             f"cannot make {args.env_id}: {error}\n"
@@ -1561,37 +1536,54 @@ class Workers(VectorEnv):
     autoreset_mode = gym.vector.AutoresetMode.SAME_STEP
 
     def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
-        self.num_envs, self.workers = args.num_envs, []
-        self.own: list[VectorEnv] = []
         count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
-        self.shares = np.array_split(range(args.num_envs), count)
-        for share in self.shares if args.async_envs else self.shares[:-1]:
-            pipe, far_end = multiprocessing.Pipe()
-            job = CloudpickleWrapper(make), len(share), random.getrandbits(31), far_end
-            process = multiprocessing.Process(target=_work, args=job, daemon=True)
-            process.start()
-            self.workers.append((process, pipe))
+        self.num_envs, self.shares = args.num_envs, np.array_split(range(args.num_envs), count)
+        sizes, away = [*map(len, self.shares)], count if args.async_envs else max(count - 1, 1)
+        groups = [functools.partial(_Group, make, i) for i in range(away)]
         try:
-            self.own += [] if args.async_envs else [_SideBySide(make, len(self.shares[-1]))]
+            self.pool = gym.vector.AsyncVectorEnv(groups, shared_memory=False)
+        except (EOFError, ConnectionError):
+            guard = 'if __name__ == "__main__":'
+            raise RunError(f"a worker could not start. Put your program under {guard}") from None
+        self.own: list[VectorEnv] = []
+        self.owed = False  # Whether answers are on their way.
+        # A worker that is not a fork lacks the ids that were registered under the main guard.
+        ids = {} if multiprocessing.get_start_method() == "fork" else gym.registry
+        starts = [{"count": n, "seed": random.getrandbits(31), "ids": ids} for n in sizes[:away]]
+        try:
+            self._ask("start", starts)
+            self.own += [_SideBySide(make, size) for size in sizes[away:]]
         except BaseException:
             self.close()
             raise
+        self.metadata = self.get_attr("metadata")[0] | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = self.get_attr("render_mode")[0]
+        self.single_observation_space = self.get_attr("observation_space")[0]
+        self.single_action_space = self.get_attr("action_space")[0]
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if not isinstance(seed, list):
             seed = [None if seed is None else seed + i for i in range(self.num_envs)]
-        return self.call("reset", [{"seed": [seed[i] for i in share]} for share in self.shares])
+        return self.call("reset", [{"seed": x, "options": options} for x in self._split(seed)])
 
     def step(self, actions: Any) -> Any:
-        return self.call("step", [{"actions": actions[share]} for share in self.shares])
+        return self.call("step", [{"actions": np.asarray(actions)[x]} for x in self.shares])
+
+    def render(self) -> Any:
+        return sum(self._ask("render", [{}] * len(self.shares)), ())
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return sum(self._ask("get_attr", [{"name": name}] * len(self.shares)), ())
+
+    def set_attr(self, name: str, values: Any) -> None:
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        self._ask("set_attr", [{"name": name, "values": x} for x in self._split(values)])
 
     def call(self, method: str, keywords: list[dict[str, Any]]) -> Any:
-        """Call a method of every share at once, and join what they give."""
-        for (_, pipe), words in zip(self.workers, keywords, strict=False):
-            with suppress(OSError):  # If the worker is gone, `_receive` will say why.
-                pipe.send((method, words))
-        own = [getattr(envs, method)(**keywords[-1]) for envs in self.own]
-        *columns, infos = zip(*[_receive(*worker) for worker in self.workers], *own, strict=True)
+        """Call a method of every share at once, and join the arrays and infos that they give."""
+        *columns, infos = zip(*self._ask(method, keywords), strict=True)
         joined: dict[str, np.ndarray] = {}
         for share, info in zip(self.shares, infos, strict=True):
             for key, x in info.items():
@@ -1599,21 +1591,85 @@ class Workers(VectorEnv):
                 joined.setdefault(key, blank)[share] = x
         return *map(np.concatenate, columns), joined
 
+    def _split(self, values: Any) -> list[list[Any]]:
+        if len(values) != self.num_envs:
+            raise RunError(f"give {self.num_envs} values, one an environment, not {len(values)}.")
+        return [[values[i] for i in share] for share in self.shares]
+
+    def _ask(self, method: str, keywords: list[dict[str, Any]]) -> list[Any]:
+        """What a method of each share gives, for that share's keywords."""
+        self._answers()  # A Ctrl-C may have left some of the last call's behind.
+        # Half a message would spoil all that follow it. If a worker is gone, `_answers` says so.
+        with uninterrupted(), suppress(ConnectionError):
+            request, self.owed = cloudpickle.dumps(keywords), True
+            self.pool.call_async("answer", method, request)
+        own = [getattr(envs, method)(**keywords[-1]) for envs in self.own]
+        answers = [*map(cloudpickle.loads, self._answers()), *own]
+        for error in (x for x in answers if isinstance(x, Exception)):
+            # A class of __main__ may arrive as a twin of itself.
+            raise RunError(*error.args) if type(error).__name__ == "RunError" else error
+        return answers
+
+    def _answers(self, patience: float = math.inf) -> tuple[bytes, ...]:
+        if not self.owed:
+            return ()
+        deadline = time.perf_counter() + patience
+        with suppress(EOFError, ConnectionError, gym.error.NoAsyncCallError):
+            while time.perf_counter() < deadline and all(x.is_alive() for x in self.pool.processes):
+                if all(pipe.poll(0.5) for pipe in self.pool.parent_pipes):
+                    with uninterrupted():
+                        answers, self.owed = self.pool.call_wait(), False
+                    return answers
+        raise RunError("a worker was killed or crashed. Check the memory and the simulator.")
+
     def close_extras(self, **kwargs: Any) -> None:
-        for _, pipe in self.workers:
-            with suppress(OSError):
-                pipe.send(None)
-        deadline = time.perf_counter() + 3
-        for process, _ in self.workers:
-            process.join(max(0, deadline - time.perf_counter()))
+        """Close every environment. If a worker is dead, or stuck in a step, all are killed."""
+        with suppress(RunError, EOFError, ConnectionError):
+            self._answers(patience=3)
+            self.pool.close()
+        for process in self.pool.processes:
             process.kill()
             process.join()
+        self.pool.closed = True
         for envs in self.own:
             envs.close()
 
 
-def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None:
-    """The life of a worker. It leaves Ctrl-C to the trainer, and ends if the trainer is killed."""
+class _Group(gym.Env):
+    """A worker's environments. AsyncVectorEnv takes them for one, and only passes calls on."""
+
+    observation_space = action_space = gym.spaces.Discrete(1)
+
+    def __init__(self, make: Callable[[], gym.Env], index: int) -> None:
+        self.make, self.index = make, index
+        self.envs: VectorEnv | None = None
+
+    def start(self, count: int, seed: int, ids: dict[str, Any]) -> None:
+        _become_worker(seed)
+        gym.registry.update(ids)
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        self.envs = _SideBySide(self.make, count)
+
+    def answer(self, method: str, keywords: bytes) -> bytes:
+        """A method's result, or its exception, which AsyncVectorEnv itself might lose."""
+        try:
+            own = cloudpickle.loads(keywords)[self.index]
+            return cloudpickle.dumps(getattr(self.envs or self, method)(**own))
+        except BaseException as error:
+            failure: Any = RuntimeError(repr(error))
+            with suppress(Exception):  # Not every exception survives the way to another process.
+                if isinstance(error, Exception):
+                    failure = cloudpickle.loads(cloudpickle.dumps(error))
+            failure.add_note(f"In a worker process:\n{traceback.format_exc()}")
+            return cloudpickle.dumps(failure)
+
+    def close(self) -> None:
+        if self.envs:
+            self.envs.close()
+
+
+def _become_worker(seed: int) -> None:
+    """Leave Ctrl-C to the trainer, and end if the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # So that a simulator may start processes.
@@ -1621,47 +1677,6 @@ def _work(make: Callable[[], gym.Env], count: int, seed: int, pipe: Any) -> None
     threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
     torch.set_num_threads(1)  # More would hang in a forked process.
     seed_everything(seed)
-    try:
-        with closing(_SideBySide(make, count)) as envs:
-            for method, keywords in iter(pipe.recv, None):
-                pipe.send(getattr(envs, method)(**keywords))
-                _comes_soon(pipe)
-    except BaseException as error:
-        failure: Any = RuntimeError(repr(error))
-        with suppress(Exception):  # Not every exception survives the way to another process.
-            if isinstance(error, Exception):
-                failure = cloudpickle.loads(cloudpickle.dumps(error))
-        failure.add_note(f"In a worker process:\n{traceback.format_exc()}")
-        with suppress(OSError):
-            pipe.send_bytes(cloudpickle.dumps(failure))
-
-
-def _comes_soon(pipe: Any) -> bool:
-    """Watch for a message for a moment. A core that has gone to sleep is slow to wake."""
-    deadline = time.perf_counter() + 0.002
-    while hasattr(os, "sched_yield") and time.perf_counter() < deadline:
-        if pipe.poll():
-            return True
-        os.sched_yield()
-    return False
-
-
-def _receive(process: Any, pipe: Any) -> Any:
-    answer = None
-    with suppress(EOFError, OSError):
-        ready = _comes_soon(pipe)
-        while not ready and process.is_alive():
-            ready = pipe.poll(1)
-        answer = pipe.recv() if ready or pipe.poll() else None
-    if isinstance(answer, Exception):  # A class of __main__ may arrive as a twin of itself.
-        raise RunError(*answer.args) if type(answer).__name__ == "RunError" else answer
-    if answer is None:
-        process.join(1)
-        raise RunError(
-            f"a worker process was killed or crashed, with exit code {process.exitcode}. "
-            "Check the memory and the simulator, and --resume."
-        )
-    return answer
 
 
 @contextmanager
@@ -1725,11 +1740,9 @@ class Run(ExitStack):
         self.enter_context(_handling([signal.SIGTERM], interrupt=True))  # A cluster's Ctrl-C.
         self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
-        self.env_seeds = _seeds(self.args, self.steps).tolist()
+        self.env_seeds = _seeds(self.args, self.steps)
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
-        if self.checkpoint.get("masked"):
-            vars(modules["agent"]).update(masked=True)
         self.sources = [*self.checkpoint.get("sources", [])]
         self.folder = self.claim_folder()
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
@@ -1804,12 +1817,12 @@ class Run(ExitStack):
 
     def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Any]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
-        # A NaN in the loss has by now spread to the weights.
-        state = tree_leaves([module.state_dict() for module in self.modules.values()])
-        if not all(math.isfinite(x.sum()) for x in state if isinstance(x, Tensor)):
-            raise diverged(self.steps)
+        if "unlogged" not in vars(self.scoreboard):  # Then `learn` has not seen to these two.
+            if _holds_nan(*self.modules.values()):
+                raise diverged(self.steps)
+            _report(self.scoreboard, self.steps, reward, ended, {}, 0)
         with self._writing():
-            self._write_curves(reward, ended, groups)
+            self._write_curves(vars(self.scoreboard).pop("unlogged"), reward.shape[1], groups)
             self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
             self.remember()
             recent = f"return {format_score(self.result['reward_100'])}"
@@ -1820,10 +1833,9 @@ class Run(ExitStack):
             if self.bar.disable:
                 print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
 
-    def _write_curves(self, reward: Tensor, ended: Tensor, groups: dict[str, Any]) -> None:
-        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
-            self.steps += len(reward_t)
-            events = list(self.scoreboard.record(reward_t, ended_t))
+    def _write_curves(self, rows: list[list[Any]], num_envs: int, groups: dict[str, Any]) -> None:
+        for events in rows:
+            self.steps += num_envs
             # TensorBoard shows one point a step, so episodes that end together get one each.
             left = Counter(tag for tag, _ in events)
             for tag, value in events:
@@ -1848,7 +1860,6 @@ class Run(ExitStack):
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
             "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
-            "masked": getattr(self.modules.get("agent"), "masked", False),
             "sources": [*self.sources],
         }
         self.result = {
@@ -1925,10 +1936,8 @@ def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of this script, in today's format."""
     try:
         data = io.BytesIO(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise RunError(f"there is no {path}. Give the folder of a run.") from None
     except OSError as error:
-        raise RunError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+        raise RunError(f"cannot read {path}: {error.strerror}. Give the folder of a run.") from None
     try:
         if zipfile.ZipFile(data).testzip():  # torch.load does not look at the checksums.
             raise zipfile.BadZipFile
@@ -2006,13 +2015,12 @@ def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
 def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    of_the_agent = "activation", "hidden_size", "norm_critic", "norm_obs", "num_agents"
-    _refuse_changes(args, checkpoint, of_the_agent)
+    of_the_team = "activation", "hidden_size", "norm_critic", "norm_obs", "num_agents"
+    _refuse_changes(args, checkpoint, of_the_team)
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
-    vars(agent).update(masked=checkpoint.get("masked", False))
     return agent.eval()
 
 
@@ -2030,7 +2038,8 @@ def evaluate(
     if gif and (gif.suffix.lower() != ".gif" or gif.is_dir() or not gif.parent.is_dir()):
         raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
     args, _ = read_checkpoint(run_dir, **changes)
-    with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.device_count())):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as stack, torch.random.fork_rng(gpus):
         # The caller gets its random state and its threads back.
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
@@ -2075,7 +2084,7 @@ def make_evaluation_env(args: Args, render: bool) -> gym.Env:
     if env.spec and env.spec.max_episode_steps is None:
         # With no time limit, an agent that goes round in circles would never be done.
         env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
-    return _checked(env)
+    return FlatEnv(env, features=None)
 
 
 class Film:
@@ -2109,14 +2118,14 @@ class Film:
             raise RunError(f"cannot write the video: {error}. Pick another --video.") from None
 
 
-def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs."""
-    kwargs, rest = {}, iter(words)
-    for word in rest:
-        key, equals, text = word.partition("=")
-        text = text if equals else next(rest, "")
-        if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+def parse_env_kwargs(words: list[Any]) -> dict[str, Any]:
+    """Read `key=value` or `key value` pairs, from a list of words or from several such lists."""
+    kwargs, rest = {}, tree_leaves(words)
+    while rest:
+        key, equals, text = (word := rest.pop(0)).partition("=")
+        text = text if equals or not rest else rest.pop(0)
+        if not key.isidentifier() or not (equals or text) or (rest and text[1:].endswith(",")):
+            raise RunError(f"--env-kwargs takes key=value pairs with no commas, not {word}")
         try:
             tree = ast.parse(text, mode="eval").body
             if text.count("#") > ast.unparse(tree).count("#"):  # Python saw a comment.
@@ -2126,9 +2135,10 @@ def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
             as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
             kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
-            if text.startswith(("[", "(", "{")):
+            if re.search(r"^[\[({]|[,; ]\w+=", text):
                 raise RunError(
-                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                    f"--env-kwargs cannot read {key}={text}. Part the pairs with spaces alone. "
+                    "Put a list in quotes, and text in two pairs of them."
                 ) from None
             kwargs[key] = text
     return kwargs
@@ -2145,12 +2155,23 @@ def literal(tree: ast.expr) -> Any:
     return ast.literal_eval(Words().visit(tree))
 
 
+def _refuse_text_for_a_switch(args: Args, key: str) -> None:
+    """To Python, the text "no" is true. For an option that takes text, it is just text."""
+    with closing(make_env(args)) as env:
+        maker = env.spec.entry_point if env.spec else None
+        options = inspect.signature(maker if callable(maker) else type(env.unwrapped)).parameters
+    if key in options and isinstance(options[key].default, bool):
+        raise RunError(f"--env-kwargs {key} is a switch. Give it true or false.")
+    print(f"--env-kwargs {key} counts as true. If it is a switch, give it false.")
+
+
 @dataclass(frozen=True)
 class Command:
     """Train an agent, go on with a run, or watch a trained agent play."""
 
     args: Annotated[Args, tyro.conf.arg(name="")]
-    env_kwargs: list[str] = field(default_factory=list)  # For the environment: key=value key=value
+    # For the environment: key=value key=value
+    env_kwargs: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
     resume: Path | None = None  # Go on with the run in this folder, with its settings.
     evaluate: Path | None = None  # Play the agent in this folder, with its settings.
     episodes: int = 10  # With --evaluate: how many episodes to play.
@@ -2167,7 +2188,7 @@ def run_command() -> None:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
         raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
-    env_kwargs = {}
+    saved = Args(env_id=command.args.env_id)
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
@@ -2175,26 +2196,26 @@ def run_command() -> None:
         # empty was not typed.
         saved, _ = read_checkpoint(folder)
         command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
-        env_kwargs = saved.env_kwargs
-    args = replace(command.args, env_kwargs=env_kwargs | parse_env_kwargs(command.env_kwargs))
+    typed = parse_env_kwargs(command.env_kwargs)
+    args = replace(command.args, env_kwargs=saved.env_kwargs | typed)
+    for key in (key for key, x in typed.items() if str(x).lower() in ("no", "off", "(false,)")):
+        if folder and not args.env_id:
+            _announce_import(saved.env_id, folder)
+        _refuse_text_for_a_switch(replace(args, env_id=args.env_id or saved.env_id), key)
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
 
     if command.evaluate:
-        returns = evaluate(
+        scores = evaluate(
             command.evaluate, command.episodes, command.video, command.sample, **changes
         )
-        print(
-            f"Return over {len(returns)} episodes: {np.mean(returns):.2f} +- {np.std(returns):.2f}"
-        )
+        print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
         return
     _, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     print(f"Mean return of the last 100 episodes: {format_score(result['reward_100'])}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    print(
-        "Watch it:",
-        shlex.join([*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]),
-    )
+    watch = [*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]
+    print("Watch it:", shlex.join(watch))
 
 
 def main() -> None:
@@ -2217,10 +2238,8 @@ def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> VectorEnv:
     trainer = os.getpid()
 
     def make(seed: int) -> gym.Env:
-        if os.getpid() != trainer:  # A worker process leaves it to the trainer to stop in order.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            seed_everything(seed)
+        if os.getpid() != trainer:
+            _become_worker(seed)
         return wrap(make_env(args))
 
     makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]

@@ -29,8 +29,6 @@ Shapes: T rollout steps, N games, B samples, M actions to choose from, C stacked
 
 import math
 import os
-import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -112,47 +110,67 @@ class Args:
 
 
 def learn(
-    agent: "Agent", envs: VectorEnv, args: Args, *, steps: int = 0, keep: Callable | None = None
+    agent: "Agent",
+    envs: VectorEnv,
+    args: Args,
+    *,
+    steps: int = 0,
+    keep: Callable | None = None,
+    scoreboard: "Scoreboard | None" = None,
 ) -> Iterator["Progress"]:
     """Train the agent in place, and yield the progress after each rollout.
 
-    Only `train` needs the keywords: it resumes from `steps`, and checkpoints what `keep` is given.
+    Only `train` needs the keywords. It resumes from `steps`, and logs the scoreboard. Its `keep`
+    claims the run's folder, restores what it is given from any checkpoint, and saves it later.
     """
+    check_settings(args)
+    _check_fit(agent, envs, args)
+    torch.set_num_threads(args.threads)
+    device, refuse_new_weights = _device(agent), _watch_weights(agent)
+
     adam = Adam(agent.parameters(), args.learning_rate)
     if keep:
         keep(adam=adam)
-    fast_update = compiled(update, _device(agent)) if args.compile else update
-    alpha = torch.ones((), device=_device(agent))  # The paper's schedule, from 1 down to 0.
-    scores = Scoreboard(args.num_envs)
-    obs, info = _begin(agent, envs, args, steps)  # Checks the settings, and resets.
+    fast_update = compiled(update, device) if args.compile else update
+    alpha = torch.ones((), device=device)  # The paper's schedule, from 1 down to 0.
+    scoreboard = scoreboard or Scoreboard(args.num_envs)
+    # The seeds depend on how much the agent has seen, so that a second call meets new games.
+    seeds: Any = np.array(_seeds(args, steps or agent.experience))
+    obs, info = envs.reset(seed=seeds)
     lives = info["lives"]
 
     for iteration in range(steps // args.batch_size, args.num_iterations):
+        refuse_new_weights()  # The caller may have edited the agent since the last yield.
         if args.anneal_lr:
             alpha.fill_(1 - iteration / args.num_iterations)
         lr = args.learning_rate * alpha.item()
-        _set_learning_rate(adam, lr)
+        adam.lr.fill_(lr)
 
         # 1. Collect.
+        agent.eval()  # If you add dropout, it is on only in the update.
         rollout, obs, lives = collect(agent, envs, obs, lives, args.num_steps)
+        agent.experience += args.batch_size
 
         # 2. Estimate the advantages.
         batch = estimate(rollout, args)
 
         # 3. Update, on every sample once in each epoch.
-        with _mode(agent, training=True):  # This matters only if you add dropout.
-            for _ in range(args.update_epochs):
-                order, reports = torch.randperm(args.batch_size, device=_device(agent)), []
-                for rows in order.tensor_split(args.num_minibatches):
-                    # A copy, because a CUDA graph reuses the memory of its results.
-                    reports.append(deepcopy(fast_update(agent, adam, batch, rows, alpha, args)))
+        agent.train()
+        for _ in range(args.update_epochs):
+            order, reports = torch.randperm(args.batch_size, device=device), []
+            for rows in order.tensor_split(args.num_minibatches):
+                # A copy, because a CUDA graph reuses the memory of its results.
+                reports.append(deepcopy(fast_update(agent, adam, batch, rows, alpha, args)))
+        agent.eval()
 
         # 4. Report the last epoch, and the true scores of whole games.
         losses = {name: torch.stack([r[name] for r in reports]).mean() for name in reports[0]}
         losses["slack_min"] = torch.stack([r["slack_min"] for r in reports]).min()
         losses["explained_variance"] = explained_variance(batch.old_value, batch.target)
+        if _holds_nan(agent):
+            raise diverged(steps)
         steps += args.batch_size
-        yield _progress(agent, scores, steps, rollout.score, rollout.game_over, losses, lr)
+        yield _report(scoreboard, steps, rollout.score, rollout.game_over, losses, lr)
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
@@ -363,6 +381,8 @@ class Agent(nn.Module):
 
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
+        check_settings(args)
+        self.experience = 0  # Steps that it has learned from in this process.
         assert isinstance(env.action_space, gym.spaces.Discrete) and env.observation_space.shape
         self.precision = args.precision
         self.frame_shape = env.observation_space.shape  # (C, H, W)
@@ -401,8 +421,8 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> int:
         """From one stack of frames to an action for env.step: the likeliest, unless `sample`."""
-        with _mode(self, training=False):
-            policy, _ = self(_see(self, obs))
+        with _evaluating(self):
+            policy, _ = self(self.see(_frames(obs, self.frame_shape)[None]))
         return int(policy.sample() if sample else policy.logits.argmax())
 
 
@@ -449,21 +469,14 @@ class Progress(NamedTuple):
     ended: Tensor  # (T, N): ...and where episodes ended.
 
 
-def _progress(
-    agent: nn.Module,
-    scores: Any,
-    steps: int,
-    reward: Tensor,
-    ended: Tensor,
-    losses: dict[str, Tensor],
-    lr: float,
+def _report(
+    scoreboard: Any, steps: int, reward: Tensor, ended: Tensor, losses: dict[str, Tensor], lr: float
 ) -> Progress:
-    if not all(weight.isfinite().all() for weight in agent.parameters()):
-        raise diverged(steps - reward.numel())
-    rows = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
-    events = [event for row in rows for event in scores.record(*row)]
-    returns = [float(x) for tag, x in events if tag == "charts/episodic_return"]
-    means = {name: torch.as_tensor(x).double().mean().item() for name, x in losses.items()}
+    """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
+    history = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
+    returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
+    means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
     return Progress(steps, returns, means, lr, reward, ended)
 
 
@@ -567,14 +580,6 @@ class Adam(nn.Module):
             weight -= scale * change.view_as(weight)
 
 
-def _set_learning_rate(optimiser: Adam | torch.optim.Optimizer, lr: float) -> None:
-    if isinstance(optimiser, Adam):
-        optimiser.lr.fill_(lr)
-    else:
-        for group in optimiser.param_groups:
-            group["lr"] = lr
-
-
 def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
     """g * min(1, max_norm / |g|), with the length taken over the last dimension."""
     return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
@@ -582,25 +587,19 @@ def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
 
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """The function as one compiled graph. If that fails, it says so and runs as it is."""
-    cxx = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
-    if not shutil.which(cxx):
-        print(f"No C++ compiler ({cxx}): running uncompiled, which is slower.")
-        return function
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     options: dict[str, Any] = {
         "triton.cudagraphs": device.type == "cuda",
         "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
         "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
     }
-    fast: Callable[..., Any] | None = None
+    torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
+    fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         nonlocal fast
         try:
-            if fast is None:
-                torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
-                torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-                fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
             if fast is not function:
                 return fast(*arguments, **keywords)
         except Exception as error:  # A real bug comes up again below, with its own traceback.
@@ -612,11 +611,29 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     return call
 
 
+def _watch_weights(agent: nn.Module) -> Callable[[], None]:
+    """A check that the weights to train are still those of now, which the optimiser will know."""
+    parts, known = dir(agent), {weight for weight in agent.parameters() if weight.requires_grad}
+
+    def check() -> None:
+        for name, weight in agent.named_parameters():
+            if weight.requires_grad != (weight in known) and name.split(".")[0] in parts:
+                raise RunError(f"{name} was added, replaced, frozen or unfrozen. Call learn anew.")
+
+    return check
+
+
+def _holds_nan(*modules: nn.Module) -> bool:
+    """Whether a weight or a statistic has become NaN, or has overflowed."""
+    values = (x for module in modules for x in module.state_dict().values())
+    return not all((x < math.inf).all() for x in values if isinstance(x, Tensor))
+
+
 @contextmanager
-def _mode(agent: nn.Module, training: bool) -> Iterator[None]:
-    """Switch layers such as dropout on or off for a while. They are on only in the update."""
+def _evaluating(agent: nn.Module) -> Iterator[None]:
+    """Switch layers such as dropout off for a while."""
     before = agent.training
-    agent.train(training)
+    agent.eval()
     try:
         yield
     finally:
@@ -627,14 +644,13 @@ def _device(agent: nn.Module) -> torch.device:
     return next(agent.parameters()).device
 
 
-def _see(agent: Agent, obs: Any) -> Tensor:
-    """One stack of frames, as the network takes it."""
+def _frames(obs: Any, shape: tuple[int, ...]) -> np.ndarray:
     frames = np.asarray(obs)
-    if frames.shape != agent.frame_shape:
-        raise RunError(f"the observation must be of shape {agent.frame_shape}, not {frames.shape}.")
+    if frames.shape != shape:
+        raise RunError(f"the observation must be of shape {shape}, not {frames.shape}.")
     if frames.dtype != np.uint8 and not np.isin(frames, np.arange(256)).all():
         raise RunError("the observation must be whole numbers from 0 to 255. Do not scale it.")
-    return agent.see(frames.astype(np.uint8)[None])
+    return frames.astype(np.uint8)
 
 
 def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorEnv:
@@ -716,20 +732,26 @@ def make_env(args: Args, **options: Any) -> gym.Env:
     return Game(args, **options)
 
 
-def _begin(agent: Agent, envs: VectorEnv, args: Args, steps: int) -> tuple[np.ndarray, Any]:
-    """Check what `learn` was given, and reset the games."""
-    check_settings(args)
+def _check_fit(agent: Agent, envs: VectorEnv, args: Args) -> None:
+    """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     _check_budget(args)
     if getattr(envs, "num_envs", args.num_envs) != args.num_envs:
         raise RunError("learn takes games from make_games(args, args.num_envs).")
-    torch.set_num_threads(args.threads)
-    agent.eval()
-    return envs.reset(seed=_seeds(args, steps))  # type: ignore[arg-type]
+    idle = {  # Settings that others can switch off, and whether they have.
+        "barrier_mu": args.objective == "clip",
+        "barrier_delta": args.objective == "clip",
+        "clip_coef": args.objective != "clip",
+        "vf_clip_coef": not args.clip_vloss,
+    }
+    for name in idle:
+        if idle[name] and getattr(args, name) != getattr(Args, name):
+            print(f"--{name.replace('_', '-')} does nothing with these settings. See --help.")
 
 
-def _seeds(args: Args, steps: int) -> np.ndarray:
+def _seeds(args: Args, steps: int) -> list[int]:
     """Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs."""
-    return np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + args.num_envs)[1:]
+    generator = np.random.default_rng([args.seed, steps])
+    return generator.integers(2**30, size=1 + args.num_envs)[1:].tolist()
 
 
 class RunError(ValueError):
@@ -739,7 +761,7 @@ class RunError(ValueError):
 def check_settings(args: Args) -> None:
     """Hold each setting to its type, and to the rule that the type carries."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name)
+        value = getattr(args, name, None)
         if get_origin(kind) is Literal:
             rule, holds = f"one of {', '.join(get_args(kind))}", get_args(kind).__contains__
         elif get_origin(kind) is Annotated:
@@ -786,8 +808,10 @@ import hashlib
 import io
 import json
 import random
+import re
 import shlex
 import signal
+import sys
 import textwrap
 import threading
 import time
@@ -795,7 +819,6 @@ import zipfile
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib.machinery import PathFinder
 from importlib.metadata import version
 
 import filelock
@@ -821,8 +844,9 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
         agent = _build_agent(args).to(run.device)
         check_rollout(args, agent)
         envs = make_games(args, args.num_envs)
-        keep = functools.partial(run.start, envs, Scoreboard(args.num_envs), agent=agent)
-        for progress in learn(agent, envs, args, steps=run.steps, keep=keep):
+        board = Scoreboard(args.num_envs)
+        keep = functools.partial(run.start, envs, board, agent=agent)
+        for progress in learn(agent, envs, args, steps=run.steps, keep=keep, scoreboard=board):
             charts = {"learning_rate": progress.learning_rate}
             run.log(progress.reward, progress.ended, losses=progress.losses, charts=charts)
     return agent, run.result
@@ -836,8 +860,7 @@ def _build_agent(args: Args) -> Agent:
 def check_rollout(args: Args, agent: Agent) -> None:
     """Refuse a rollout that cannot work."""
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
-    team = " and this --num-agents" if hasattr(args, "num_agents") else ""
-    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout + team)
+    check_memory(bytes_per_sample(agent, args) * args.batch_size, rollout)
     _check_budget(args)
 
 
@@ -856,11 +879,6 @@ def check_memory(size: float, what: str) -> None:
             f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
             "Make it smaller."
         )
-
-
-def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
 
 
 def seed_everything(seed: int) -> None:
@@ -931,11 +949,9 @@ class Run(ExitStack):
         self.enter_context(_handling([signal.SIGTERM], interrupt=True))  # A cluster's Ctrl-C.
         self.callback(self.close_envs, envs)
         self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
-        self.env_seeds = _seeds(self.args, self.steps).tolist()
+        self.env_seeds = _seeds(self.args, self.steps)
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
-        if self.checkpoint.get("masked"):
-            vars(modules["agent"]).update(masked=True)
         self.sources = [*self.checkpoint.get("sources", [])]
         self.folder = self.claim_folder()
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
@@ -1010,12 +1026,12 @@ class Run(ExitStack):
 
     def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Any]) -> None:
         """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
-        # A NaN in the loss has by now spread to the weights.
-        state = tree_leaves([module.state_dict() for module in self.modules.values()])
-        if not all(math.isfinite(x.sum()) for x in state if isinstance(x, Tensor)):
-            raise diverged(self.steps)
+        if "unlogged" not in vars(self.scoreboard):  # Then `learn` has not seen to these two.
+            if _holds_nan(*self.modules.values()):
+                raise diverged(self.steps)
+            _report(self.scoreboard, self.steps, reward, ended, {}, 0)
         with self._writing():
-            self._write_curves(reward, ended, groups)
+            self._write_curves(vars(self.scoreboard).pop("unlogged"), reward.shape[1], groups)
             self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
             self.remember()
             recent = f"return {format_score(self.result['reward_100'])}"
@@ -1026,10 +1042,9 @@ class Run(ExitStack):
             if self.bar.disable:
                 print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
 
-    def _write_curves(self, reward: Tensor, ended: Tensor, groups: dict[str, Any]) -> None:
-        for reward_t, ended_t in zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True):
-            self.steps += len(reward_t)
-            events = list(self.scoreboard.record(reward_t, ended_t))
+    def _write_curves(self, rows: list[list[Any]], num_envs: int, groups: dict[str, Any]) -> None:
+        for events in rows:
+            self.steps += num_envs
             # TensorBoard shows one point a step, so episodes that end together get one each.
             left = Counter(tag for tag, _ in events)
             for tag, value in events:
@@ -1054,7 +1069,6 @@ class Run(ExitStack):
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
             "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
-            "masked": getattr(self.modules.get("agent"), "masked", False),
             "sources": [*self.sources],
         }
         self.result = {
@@ -1131,10 +1145,8 @@ def _read(path: Path) -> dict[str, Any]:
     """A checkpoint of this script, in today's format."""
     try:
         data = io.BytesIO(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise RunError(f"there is no {path}. Give the folder of a run.") from None
     except OSError as error:
-        raise RunError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
+        raise RunError(f"cannot read {path}: {error.strerror}. Give the folder of a run.") from None
     try:
         if zipfile.ZipFile(data).testzip():  # torch.load does not look at the checksums.
             raise zipfile.BadZipFile
@@ -1169,23 +1181,6 @@ def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str
     return args, checkpoint
 
 
-def _announce_import(env_id: str, run_dir: str | Path) -> None:
-    """An id in a checkpoint can name a module, and importing that runs its code."""
-    module, colon, _ = env_id.partition(":")
-    if not colon or module in sys.modules:
-        return
-    folder, places = Path(run_dir).expanduser().resolve(), sys.path
-    for part in module.split("."):  # Find each package on the way, and import none.
-        spec = PathFinder.find_spec(part, places)
-        if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(folder):
-            raise RunError(
-                f"the run would import {spec.origin}, from its own folder. "
-                f"If you trust that code, add --env-id {shlex.quote(env_id)}."
-            )
-        places = list(spec.submodule_search_locations or []) if spec else []
-    print(f"Importing the module {module!r}, which the run names.", file=sys.stderr, flush=True)
-
-
 def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
     for name, value in vars(args).items():
         if name in names and value != checkpoint["settings"].get(name, value):
@@ -1202,23 +1197,16 @@ def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
+    free = {"run_dir", "total_timesteps", "device", "threads", "compile"}
     _refuse_changes(args, checkpoint, vars(args).keys() - free)
-    if "env_id" not in changes:
-        _announce_import(args.env_id, run_dir)
     return train(args, checkpoint)
 
 
 def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    of_the_agent = "activation", "hidden_size", "norm_critic", "norm_obs", "num_agents"
-    _refuse_changes(args, checkpoint, of_the_agent)
-    if "env_id" not in changes:
-        _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
-    vars(agent).update(masked=checkpoint.get("masked", False))
     return agent.eval()
 
 
@@ -1236,7 +1224,8 @@ def evaluate(
     if gif and (gif.suffix.lower() != ".gif" or gif.is_dir() or not gif.parent.is_dir()):
         raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
     args, _ = read_checkpoint(run_dir, **changes)
-    with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.device_count())):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as stack, torch.random.fork_rng(gpus):
         # The caller gets its random state and its threads back.
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
@@ -1257,11 +1246,9 @@ def _play(agent: Agent, env: gym.Env, sample: bool, seed: int | None, gif: Path 
     score, terminated, truncated = 0.0, False, False
     while not (terminated or truncated):
         obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
-        check_finite("reward", np.asarray(reward))
         score += float(reward)
         if film:
             film.shoot()
-    _see(agent, obs)  # Nothing acts on the last observation, but a fault in it is still a fault.
     if film:
         film.save()
     return score
@@ -1302,14 +1289,14 @@ class Film:
             raise RunError(f"cannot write the video: {error}. Pick another --video.") from None
 
 
-def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs."""
-    kwargs, rest = {}, iter(words)
-    for word in rest:
-        key, equals, text = word.partition("=")
-        text = text if equals else next(rest, "")
-        if not key.isidentifier() or not (equals or text):
-            raise RunError(f"--env-kwargs takes key=value pairs, not {word}.")
+def parse_env_kwargs(words: list[Any]) -> dict[str, Any]:
+    """Read `key=value` or `key value` pairs, from a list of words or from several such lists."""
+    kwargs, rest = {}, tree_leaves(words)
+    while rest:
+        key, equals, text = (word := rest.pop(0)).partition("=")
+        text = text if equals or not rest else rest.pop(0)
+        if not key.isidentifier() or not (equals or text) or (rest and text[1:].endswith(",")):
+            raise RunError(f"--env-kwargs takes key=value pairs with no commas, not {word}")
         try:
             tree = ast.parse(text, mode="eval").body
             if text.count("#") > ast.unparse(tree).count("#"):  # Python saw a comment.
@@ -1319,9 +1306,10 @@ def parse_env_kwargs(words: list[str]) -> dict[str, Any]:
             as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
             kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
-            if text.startswith(("[", "(", "{")):
+            if re.search(r"^[\[({]|[,; ]\w+=", text):
                 raise RunError(
-                    f"--env-kwargs cannot read {key}={text}. Put a list in quotes."
+                    f"--env-kwargs cannot read {key}={text}. Part the pairs with spaces alone. "
+                    "Put a list in quotes, and text in two pairs of them."
                 ) from None
             kwargs[key] = text
     return kwargs
@@ -1343,7 +1331,8 @@ class Command:
     """Train an agent, go on with a run, or watch a trained agent play."""
 
     args: Annotated[Args, tyro.conf.arg(name="")]
-    env_kwargs: list[str] = field(default_factory=list)  # For the environment: key=value key=value
+    # For the environment: key=value key=value
+    env_kwargs: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
     resume: Path | None = None  # Go on with the run in this folder, with its settings.
     evaluate: Path | None = None  # Play the agent in this folder, with its settings.
     episodes: int = 10  # With --evaluate: how many episodes to play.
@@ -1360,34 +1349,29 @@ def run_command() -> None:
         raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
     if command.video and not command.evaluate:
         raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
-    env_kwargs = {}
+    saved = Args(env_id=command.args.env_id)
     if folder := command.resume or command.evaluate:
         if command.args.run_dir and Path(command.args.run_dir) != folder:
             raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
-        # Read the flags again, now with the run's settings as their defaults. An id that stays
-        # empty was not typed.
+        # Read the flags again, now with the run's settings as their defaults.
         saved, _ = read_checkpoint(folder)
-        command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
-        env_kwargs = saved.env_kwargs
-    args = replace(command.args, env_kwargs=env_kwargs | parse_env_kwargs(command.env_kwargs))
-    changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
+        command = parse(default=Command(replace(saved, env_kwargs={})))
+    typed = parse_env_kwargs(command.env_kwargs)
+    args = replace(command.args, env_kwargs=saved.env_kwargs | typed)
+    changes = {name: x for name, x in vars(args).items() if name != "run_dir"}
 
     if command.evaluate:
-        returns = evaluate(
+        scores = evaluate(
             command.evaluate, command.episodes, command.video, command.sample, **changes
         )
-        print(
-            f"Return over {len(returns)} episodes: {np.mean(returns):.2f} +- {np.std(returns):.2f}"
-        )
+        print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
         return
     _, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     print(f"Mean return of the last 100 episodes: {format_score(result['reward_100'])}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    print(
-        "Watch it:",
-        shlex.join([*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]),
-    )
+    watch = [*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]
+    print("Watch it:", shlex.join(watch))
 
 
 def main() -> None:
@@ -1400,6 +1384,14 @@ def main() -> None:
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)
         sys.exit(130)
+
+
+# ---- Released names that the script itself no longer uses ----------------------------------------
+
+
+def check_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
 
 
 if __name__ == "__main__":

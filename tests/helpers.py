@@ -15,6 +15,7 @@ import ppo_b_atari
 import ppo_b_mujoco
 import ppo_continuous
 import ppo_discrete
+from tools.sync import family
 
 ROOT = Path(__file__).parent.parent
 PPO = [ppo_discrete, ppo_continuous, ppo_b_mujoco]
@@ -31,8 +32,11 @@ def each(scripts):
     return pytest.mark.parametrize("script", scripts, ids=lambda script: script.SCRIPT)
 
 
-def having(name):
-    return each([script for script in ALL if hasattr(script, name)])
+def having(*names, among=ALL):
+    """One script for each version of these definitions, as the others hold the same text."""
+    holders = [script for script in reversed(among) if hasattr(script, names[0])]
+    versions = {tuple(family(script.SCRIPT, name) for name in names): script for script in holders}
+    return each(sorted(versions.values(), key=among.index))
 
 
 def tiny(script, env="Probe", kwargs=None, **changes):

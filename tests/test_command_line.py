@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 
+import dice_ppo
 import dice_sac
 import ppo_b_atari
+import ppo_b_mujoco
+import ppo_continuous
 import ppo_discrete
 from benchmarks.studies import flags
-from helpers import ALL, DICE, ON_POLICY, VECTOR, each, saved, tiny, train
+from helpers import ALL, DICE, ON_POLICY, VECTOR, each, having, saved, tiny, train
 
 
 def assert_refused(outcome, *names):
@@ -49,7 +52,7 @@ def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
     assert_refused(command(script, "--resume", "run", "--run-dir", "other"), "--run-dir")
 
 
-@each(ALL)
+@having("run_command", "make_env")
 @pytest.mark.parametrize(
     ("words", "names"),
     [
@@ -110,7 +113,7 @@ def test_a_missing_extra_is_named(command, monkeypatch):
     assert_refused(command(ppo_discrete, "--env-id", "MiniGrid-Empty-5x5-v0"), "minigrid", "pip")
 
 
-@each(VECTOR)
+@having("check_settings", among=VECTOR)
 def test_from_python_a_wrong_setting_is_an_ordinary_exception(script):
     with pytest.raises(ValueError, match="--activation"):
         train(script, activation="gelu")
@@ -130,6 +133,9 @@ def test_from_python_a_wrong_setting_is_an_ordinary_exception(script):
         ("inf", float("inf")),
         ("8x8", "8x8"),
         ("a=b c", "a=b c"),
+        ("'a,b=c'", "a,b=c"),
+        (",", ","),
+        ("off", "off"),
         *((text, text) for text in ("data#1.csv", "5#b", "#fff", "5µm", "µm", "2j", "...", "007")),
         ("['a#1']", ["a#1"]),
         ("'5'", "5"),
@@ -153,3 +159,57 @@ def test_negative_env_kwargs_are_not_taken_for_flags(command):
     words = "--run-dir", "run", "--env-kwargs", "actions", "discrete", "g", "-9.8"
     assert command(ppo_discrete, *flags(tiny(ppo_discrete)), *words)[0] == 0
     assert saved("run")["settings"]["env_kwargs"]["g"] == -9.8
+
+
+LAKE = [*flags(tiny(ppo_discrete, env_id="FrozenLake-v1", env_kwargs={})), "--env-kwargs"]
+
+
+def test_env_kwargs_may_be_given_twice(command):
+    words = "is_slippery=False --env-kwargs map_name=8x8 --run-dir run"
+    assert command(ppo_discrete, *LAKE, *words.split())[0] == 0
+    assert saved("run")["settings"]["env_kwargs"] == {"is_slippery": False, "map_name": "8x8"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["is_slippery=False,map_name=8x8"],
+        ["is_slippery=False,", "map_name=8x8"],
+        ["is_slippery=False, map_name=8x8"],
+        ["is_slippery=False map_name=8x8"],
+        ["is_slippery=False;map_name=8x8"],
+        ["map_name=8x8,", "is_slippery=False"],
+        *([f"is_slippery={text}"] for text in ("no", "Off", "False,")),
+    ],
+    ids=" ".join,
+)
+def test_env_kwargs_that_would_be_misread(words, command):
+    assert_refused(command(ppo_discrete, *LAKE, *words), "--env-kwargs", words[0].split("=")[0])
+
+
+def test_off_is_refused_for_a_runs_switch_and_stays_text_for_other_options(command):
+    assert command(ppo_discrete, *LAKE, "--run-dir", "lake")[0] == 0
+    outcome = command(ppo_discrete, "--evaluate", "lake", "--env-kwargs", "is_slippery=off")
+    assert_refused(outcome, "is_slippery is a switch")
+    words = [*flags(tiny(ppo_discrete, run_dir="run")), "--env-kwargs", "mode=off"]
+    code, said = command(ppo_discrete, *words)
+    assert code == 0 and "mode counts as true" in said
+    assert saved("run")["settings"]["env_kwargs"]["mode"] == "off"
+
+
+@pytest.mark.parametrize(
+    ("script", "idle", "switch"),
+    [
+        (ppo_discrete, {"kl_target": 1e-4}, {"objective": "kl-penalty"}),
+        (ppo_continuous, {"kl_target": 1e-4}, {"objective": "kl-penalty"}),
+        (ppo_continuous, {"vf_clip_coef": 1}, {"clip_vloss": True}),
+        (ppo_b_mujoco, {"clip_coef": 0.3}, {"objective": "clip"}),
+        (dice_ppo, {"tau": 0.1, "delayed_update": False}, {"delayed_update": True}),
+        (dice_sac, {"diversity_weight": 2, "diversity": False}, {"diversity": True}),
+    ],
+)
+def test_a_setting_that_does_nothing_is_pointed_out(script, idle, switch, capsys):
+    train(script, **idle)
+    assert f"--{next(iter(idle)).replace('_', '-')} does nothing" in capsys.readouterr().out
+    train(script, **idle | switch)
+    assert "does nothing" not in capsys.readouterr().out

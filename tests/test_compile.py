@@ -1,6 +1,5 @@
-"""The update is one graph, gives the same result compiled, and stays on its device."""
+"""The update is one graph, and gives the same result compiled."""
 
-from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -33,41 +32,14 @@ def test_compiled_equals_eager_and_compiles_once(script, device, capsys):
     assert_close(compiled, train(script, device=device, **exact(script))[0])
 
 
-@each(ALL)
-def test_without_a_compiler_it_says_so_and_runs(script, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "/no/such/compiler")
-    agent, _ = train(script, compile=True)
-    assert "No C++ compiler" in capsys.readouterr().out
-    assert same_state(agent.state_dict(), train(script)[0].state_dict())
-
-
-def test_a_compiler_that_fails_costs_one_line():
-    variables = {"CXX": "/bin/false", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
+@pytest.mark.parametrize("compiler", ["/bin/false", "/no/such/compiler"])
+def test_a_compiler_that_fails_or_is_missing_costs_one_line(compiler):
+    variables = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
     words = flags(tiny(ppo_discrete, compile=True, run_dir="run"))
     code, output = run_python(ppo_discrete.__file__, *words, env=variables)
     assert code == 0 and output.count("running uncompiled") == 1, output
     assert "Traceback" not in output
     assert same_state(saved("run")["state"]["agent"], train(ppo_discrete)[0].state_dict())
-
-
-@each(ALL)
-def test_the_update_never_leaves_its_device(script, updates):
-    """Meta tensors hold no data, so reading one on the host, or mixing in a CPU one, raises."""
-    update, calls = script.update, updates(script)
-    train(script)
-    memo = {}
-    modules = [x for x in calls[0].values() if isinstance(x, torch.nn.Module)]
-    for module in modules:
-        for weight in module.parameters():
-            memo[id(weight)] = torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
-        for buffer in module.buffers():
-            memo[id(buffer)] = buffer.to("meta")
-    for tensor in torch.utils._pytree.tree_leaves(calls[0]):
-        if isinstance(tensor, torch.Tensor):
-            memo[id(tensor)] = tensor.to("meta")
-    agent, *rest = deepcopy(calls[0], memo).values()
-    update(agent, *rest)
-    assert all(weight.is_meta for weight in agent.parameters())
 
 
 @needs_gpu

@@ -247,59 +247,6 @@ def test_a_run_names_the_copies_that_trained_it():
     assert (both["source"], both["file"]) == (f"{same['source']}+{other['source']}", "edit_1.py")
 
 
-ACTING = "        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)"
-UNREPLAYABLE = {
-    "another function": f"{ACTING}.sin()",
-    "a branch on a tensor": f"{ACTING} if self.mean.sum() > 0 else -self.mean",
-    "a branch on chance": f"{ACTING} if np.random.random() > 0.3 else -self.mean",
-    "a number by chance": f"{ACTING} * np.random.random()",
-    "a call": f"        print()\n{ACTING}",
-    "state": f"        Args.n = getattr(Args, 'n', 0) + 1\n{ACTING} * (Args.n // 5)",
-}
-
-
-def rollouts(copy, fast, monkeypatch):
-    """The actions of two rollouts with a change of weights between, and how many were replays."""
-    copy.seed_everything(0)
-    args = copy.Args(**tiny(copy.original, "Shifted", activation=copy.activation))
-    agent = copy.Agent(copy.make_env(args), args)
-    if not fast:
-        monkeypatch.setattr(copy, "_IN_NUMPY", {})
-    envs, actions, replays = copy.vectorise(lambda: copy.make_env(args), agent, args), [], []
-    replay = copy._Tape.replay
-    monkeypatch.setattr(copy._Tape, "replay", lambda *x: replays.append(1) or replay(*x))
-    for _ in range(2):
-        obs, info = envs.reset(seed=0)
-        agent.normaliser.observe(torch.as_tensor(obs))
-        for weight in agent.parameters():
-            weight.data += 0.3 * torch.randn_like(weight)
-        start = [obs, info] if copy.original is ppo_discrete else [obs]
-        actions.append(copy.collect(agent, envs, *start, 20)[0].action)
-    return torch.cat(actions), len(replays)
-
-
-@pytest.mark.parametrize(
-    ("script", "changes", "replayed"),
-    [
-        *((script, [], True) for script in PPO),
-        (ppo_continuous, hunks("A shared encoder"), True),
-        (ppo_continuous, hunks("A std that depends on the state"), True),
-        (ppo_discrete, hunks("A temperature"), True),
-        (ppo_continuous, hunks("A Beta policy"), False),
-        *((ppo_continuous, [(ACTING, new)], False) for new in UNREPLAYABLE.values()),
-    ],
-)
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_replayed_acting_is_the_readers_own(script, changes, replayed, activation, monkeypatch):
-    results = []
-    for fast in False, True:
-        copy = edited(script, *changes)
-        copy.activation = activation
-        results.append(rollouts(copy, fast, monkeypatch))
-    torch.testing.assert_close(results[0][0], results[1][0], atol=1e-4, rtol=1e-4)
-    assert [count for _, count in results] == [0, 36 * replayed]
-
-
 @each(DICE)
 def test_an_edit_to_the_teams_network_reaches_the_policy(script):
     anchor = "class TeamMLP(nn.Module):"
@@ -309,3 +256,31 @@ def test_an_edit_to_the_teams_network_reaches_the_policy(script):
     team = copy.Team(toy_envs.Probe(), copy.Args(**tiny(script)))
     obs = torch.zeros(team.size, 1, team.features.size)
     assert (team.policy(obs).mean == 7).all()
+
+
+def test_a_policy_that_branches_on_chance_does_so_at_every_step():
+    line = "        mean = self.actor(obs)  # (..., A)"
+    copy = edited(
+        ppo_continuous, after(line, "        mean = mean + 99 * (np.random.rand() < 0.3)")
+    )
+    args = copy.Args(**tiny(ppo_continuous))
+    agent = copy.Agent(toy_envs.Probe(), args)
+    envs = copy.vectorise(toy_envs.Probe, agent, args)
+    np.random.seed(0)
+    rollout, _ = copy.collect(agent, envs, envs.reset(seed=0)[0], 64)
+    np.random.seed(0)
+    assert (rollout.action[:, 0, 0] > 50).tolist() == (np.random.rand(64) < 0.3).tolist()
+
+
+def test_state_that_collect_changes_reaches_the_next_action():
+    line, loop = "        mean = self.actor(obs)  # (..., A)", "    for _ in range(num_steps):"
+    changes = (
+        after(line, "        mean = mean + self.shift"),
+        after(loop, "        agent.shift = 100.0 * (_ // 8)"),
+    )
+    copy = edited(ppo_continuous, *changes)
+    args = copy.Args(**tiny(ppo_continuous))
+    agent = copy.Agent(toy_envs.Probe(), args)
+    envs = copy.vectorise(toy_envs.Probe, agent, args)
+    rollout, _ = copy.collect(agent, envs, envs.reset(seed=0)[0], 64)
+    assert (rollout.action[:, 0, 0] / 100).round().tolist() == [t // 8 for t in range(64)]

@@ -13,7 +13,7 @@ import torch
 import dice_sac
 import ppo_discrete
 from benchmarks.studies import flags
-from helpers import ALL, QUICK, VECTOR, curve, each, launch, same_state, saved, tiny, train
+from helpers import ALL, VECTOR, curve, each, having, launch, same_state, saved, tiny, train
 
 # The script's own main, but saving after every iteration, so that signals often meet a write.
 EAGER_SAVER = """
@@ -53,7 +53,7 @@ def interrupt(script, number, **settings):
     assert assert_resumes(script) > 0
 
 
-@each(ALL)
+@having("Run")
 def test_sigterm(script):
     interrupt(script, signal.SIGTERM)
 
@@ -70,7 +70,7 @@ def test_signals_with_worker_processes(number):
     interrupt(ppo_discrete, number, env="Faulty", kwargs={"pause": 0.05}, async_envs=True)
 
 
-@each(QUICK)
+@having("Run")
 def test_a_failing_write_keeps_the_last_checkpoint(script):
     train(script, run_dir="run", **{"total_timesteps": 200} if script is dice_sac else {})
     before = Path("run/checkpoint.pt").read_bytes()
@@ -86,7 +86,7 @@ def test_a_failing_write_keeps_the_last_checkpoint(script):
     assert_resumes(script)
 
 
-@each(VECTOR)
+@having("make_env", among=VECTOR)
 def test_an_environment_that_raises_keeps_its_traceback(script, command):
     settings = tiny(script, "Faulty", {"fault": "raise now", "at": 105}, total_timesteps=1000)
     with pytest.raises(OSError, match="a bug in the environment"):
@@ -94,7 +94,7 @@ def test_an_environment_that_raises_keeps_its_traceback(script, command):
     assert assert_resumes(script) == (200 if script is dice_sac else 208)
 
 
-@each(VECTOR)
+@having("make_env", among=VECTOR)
 def test_a_bug_in_a_constructor_keeps_its_traceback(script):
     with pytest.raises(TypeError, match="a bug in the constructor"):
         train(script, "Faulty", {"fault": "constructor"})
@@ -111,7 +111,7 @@ def test_nan_in_the_loss_leaves_the_last_good_checkpoint(script, monkeypatch):
     assert same_state(script.load("run").state_dict(), agent.state_dict())
 
 
-@each(ALL)
+@having("Run")
 def test_ctrl_c_waits_until_the_log_is_written(script, monkeypatch):
     add_scalar = script.SummaryWriter.add_scalar
 

@@ -9,7 +9,7 @@ import dice_sac
 import ppo_b_atari
 import ppo_discrete
 import toy_envs
-from helpers import ON_POLICY, PPO, VECTOR, curve, each, near, saved, train
+from helpers import ON_POLICY, PPO, VECTOR, curve, each, having, near, saved, train
 
 PLAIN = {"gamma": 0.5, "gae_lambda": 1, "norm_obs": False, "norm_reward": False, "norm_adv": False}
 
@@ -171,7 +171,7 @@ def test_gaussian_rollouts_draw_from_the_policy(script):
     assert near(noise.std(0).mean(), [1], 0.05)
 
 
-@each(VECTOR)
+@having("step_envs")
 @pytest.mark.parametrize(
     "fault", ["nan observation", "inf observation", "nan reward", "-inf reward"]
 )

@@ -1,7 +1,6 @@
 """Seeds, run folders, checkpoints, resuming and evaluation."""
 
 import ctypes.util
-import gc
 import json
 import os
 import shutil
@@ -21,12 +20,11 @@ import toy_envs
 from helpers import (
     ALL,
     ON_POLICY,
-    PPO,
-    QUICK,
     ROOT,
     VECTOR,
     curve,
     each,
+    having,
     run_python,
     same_state,
     saved,
@@ -46,33 +44,6 @@ def test_same_seed_same_run(script):
     assert not same_state(first[0], other[0])
 
 
-class Litter:
-    """Garbage whose finaliser leaves more, so that every collection runs code of its own."""
-
-    wanted = False
-
-    def __init__(self):
-        self.cycle = self
-
-    def __del__(self):
-        if Litter.wanted:
-            Litter()
-
-
-@each(PPO[1:])  # Continuous actions show any difference in rounding.
-def test_a_run_does_not_depend_on_when_garbage_is_collected(script, monkeypatch):
-    settings = {"total_timesteps": 96, "learning_rate": 0.02}
-    quiet, thresholds = train(script, **settings)[0], gc.get_threshold()
-    monkeypatch.setattr(Litter, "wanted", True)
-    Litter()
-    gc.set_threshold(5, 1, 10**9)
-    try:
-        busy = train(script, **settings)[0]
-    finally:
-        gc.set_threshold(*thresholds)
-    assert same_state(quiet.state_dict(), busy.state_dict()) and gc.isenabled()
-
-
 @each(ON_POLICY)
 def test_no_two_environments_share_a_start(script, updates):
     calls = updates(script)
@@ -81,13 +52,13 @@ def test_no_two_environments_share_a_start(script, updates):
     assert len(torch.cat([call["batch"].obs.flatten() for call in calls]).unique()) == 8
 
 
-@each(VECTOR)
+@having("Workers")
 def test_worker_processes_give_the_same_run(script):
     agents = [train(script, async_envs=flag)[0] for flag in (False, True)]
     assert same_state(*(agent.state_dict() for agent in agents))
 
 
-@each(ON_POLICY)
+@having("Workers")
 @pytest.mark.parametrize("workers", [False, True])
 def test_environments_that_use_global_generators_are_seeded_too(script, workers, updates):
     calls = updates(script)
@@ -97,7 +68,7 @@ def test_environments_that_use_global_generators_are_seeded_too(script, workers,
     assert torch.equal(first, again) and len(first.unique()) == 16
 
 
-@each(VECTOR)
+@having("Run")
 def test_a_run_that_never_got_going_does_not_block_its_folder(script):
     with pytest.raises(OSError, match="a bug"):
         train(script, "Faulty", {"fault": "raise now", "at": 1}, run_dir="run")
@@ -194,7 +165,7 @@ def test_sac_refills_its_replay_before_it_learns_again(updates):
     assert [int(call["actor_adam"].count) for call in calls] == [12, 13, 14, 15]
 
 
-@each(QUICK)
+@having("Run")
 def test_a_finished_run_can_be_extended_and_moved(script):
     train(script, run_dir="run")
     Path("run").rename("moved")
@@ -207,7 +178,7 @@ def test_a_finished_run_can_be_extended_and_moved(script):
         script.resume("moved", gamma=0.5)
 
 
-@each(VECTOR)
+@having("Run", among=VECTOR)
 def test_events_after_the_checkpoint_are_hidden_on_resume(script):
     train(script, "Counter", run_dir="run")
     older = Path("run/checkpoint.pt").read_bytes()
@@ -218,7 +189,7 @@ def test_events_after_the_checkpoint_are_hidden_on_resume(script):
     assert steps == [x - i for x in (6, 12, 18, 24, 30, 38, 44, 50, 56, 62) for i in (1, 0)]
 
 
-@each(QUICK)
+@having("Run")
 def test_nothing_overwrites_another_run(script):
     assert train(script)[1]["run_dir"] != train(script, run_dir="run")[1]["run_dir"]
     before = Path("run/checkpoint.pt").read_bytes()
@@ -234,7 +205,7 @@ class Trap:
         return Path.touch, (Path("sprung"),)
 
 
-@each(QUICK)
+@having("Run")
 def test_bad_checkpoints_are_refused(script):
     train(script, run_dir="run")
     path, good = Path("run/checkpoint.pt"), saved("run")

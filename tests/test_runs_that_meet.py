@@ -27,10 +27,10 @@ import ppo_discrete
 from benchmarks.studies import flags
 from helpers import (
     ALL,
-    QUICK,
     ROOT,
     VECTOR,
     each,
+    having,
     launch,
     run_python,
     same_state,
@@ -46,7 +46,7 @@ def stored(script, **changes):
     return train(script, run_dir="run", **(SHORT_GAME if script is ppo_b_atari else {}) | changes)
 
 
-@each(QUICK)
+@having("Run")
 def test_a_stale_or_foreign_checkpoint_never_overwrites_a_run(script):
     stored(script)
     args, stale = script.read_checkpoint("run", total_timesteps=64)
@@ -60,7 +60,7 @@ def test_a_stale_or_foreign_checkpoint_never_overwrites_a_run(script):
     assert script.train(replace(args, run_dir="fork"), stale)[1]["steps"] == 64
 
 
-@each(ALL)
+@having("Run")
 def test_sigterm_saves_from_python_and_then_reaches_the_callers_handler(script, monkeypatch):
     log, steps_when_called = script.Run.log, []
 
@@ -81,7 +81,7 @@ def test_sigterm_saves_from_python_and_then_reaches_the_callers_handler(script, 
     assert steps_when_called == [32 if script is dice_sac else 16]
 
 
-@each(QUICK)
+@having("Run")
 def test_ctrl_c_at_the_first_line_leaves_a_folder_that_works_both_ways(script, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(script, "print", lambda *_, **__: signal.raise_signal(2), raising=False)
@@ -90,7 +90,7 @@ def test_ctrl_c_at_the_first_line_leaves_a_folder_that_works_both_ways(script, m
     assert script.resume("copy")[1]["finished"] and stored(script)[1]["finished"]
 
 
-@each(VECTOR)
+@having("read_checkpoint")
 def test_env_kwargs_are_merged_with_the_runs(script):
     train(script, "Counter", {"ending": "never"}, run_dir="run")
     assert script.evaluate("run", episodes=1, env_kwargs={"max_episode_steps": 20}) == [20]
@@ -177,7 +177,7 @@ def test_settings_show_in_tensorboard_as_they_were_typed():
     assert f"label: {text.replace('<e>', '&lt;e&gt;')}" in page and "gamma: 0.99\n" in page
 
 
-@each(ALL)
+@having("read_checkpoint")
 def test_plain_errors_from_python(script):
     stored(script)
     Path("folder.gif").mkdir()
@@ -235,7 +235,7 @@ def test_a_disk_that_fills_up_under_the_log_costs_two_lines_and_no_checkpoint():
     ]
 
 
-@each(QUICK)
+@having("read_checkpoint")
 def test_evaluation_leaves_the_callers_random_state_alone(script):
     def draws():
         return torch.rand(1).item(), np.random.random(), random.random()

@@ -29,7 +29,7 @@ def test_same_name_same_source_and_no_needless_exception():
         lines = sync.read(Path(script.__file__))
         for name, place in sync.definitions(lines).items():
             texts[name][sync.family(script.SCRIPT, name)].add("".join(lines[place]))
-    assert len(texts["Run"]) == 1
+    assert len(texts["Adam"]) == 1
     for name, families in texts.items():
         assert all(len(found) == 1 for found in families.values()), f"{name} differs: make sync"
         assert len(set.union(*families.values())) == len(families), f"{name} is no exception"
@@ -42,7 +42,10 @@ def test_sync_copies_what_is_shared_and_nothing_else():
             text = text.replace(mark, f"{mark}  # Edited.\n    # Twice.")
         return text
 
-    everywhere, in_a_family = "    adv, carry = list(error),", "    # Only the actor runs here."
+    everywhere, in_a_family = (
+        "    adv, carry = list(error),",
+        "        policy = agent.policy(agent.n",
+    )
     marks = [
         next(line for line in source(ppo_continuous).splitlines() if line.startswith(start))
         for start in (everywhere, in_a_family, "    gamma: Fraction")

@@ -10,7 +10,7 @@ import dice_ppo
 import dice_sac
 import ppo_continuous
 import ppo_discrete
-from helpers import BOX, VECTOR, each, near, tiny, train
+from helpers import BOX, each, having, near, tiny, train
 from toy_envs import SPACES, received
 
 DISCRETE = [ppo_discrete, dice_ppo]
@@ -34,20 +34,20 @@ def train_and_play(script, **kwargs):
     return agent
 
 
-@each(VECTOR)
+@having("_flatten")
 @pytest.mark.parametrize(("name", "size"), FEATURES.items())
 def test_observations(script, name, size):
     assert train_and_play(script, observations=name).features.size == size
 
 
-@each(VECTOR)
+@having("_flatten")
 @pytest.mark.parametrize("name", ["sequence", "graph"])
 def test_observations_of_no_fixed_size_are_refused(script, name):
     with pytest.raises(script.RunError, match=f"{name.title()}.*Wrap the environment"):
         train(script, kwargs={"observations": name})
 
 
-@each(VECTOR)
+@having("step_envs")
 def test_array_rewards_integer_flags_and_changing_infos(script):
     train_and_play(script, awkward=True)
     assert len(received) == 32 + 20

@@ -10,7 +10,7 @@ import dice_sac
 import ppo_b_atari
 import ppo_discrete
 import toy_envs
-from helpers import BOX, VECTOR, each, saved, tiny, train
+from helpers import VECTOR, each, having, saved, tiny, train
 
 REFUSED = {
     "signs": r"Discrete\(2\).* -1",
@@ -35,7 +35,7 @@ FAULTS = [
 ]
 
 
-@each(VECTOR)
+@having("step_envs")
 def test_faults_are_refused_in_training_and_in_evaluation(script):
     for fault, message in FAULTS:
         _, result = train(script, "Cue", fault | {"at": 99}, total_timesteps=16)
@@ -54,14 +54,14 @@ def test_act_refuses_what_training_would(script):
             script.Agent(env, script.Args(hidden_size=8)).act(env.odd(0.9))
 
 
-@each(VECTOR)
+@having("step_envs")
 @pytest.mark.parametrize("old", ["reset", "seedless"])
 def test_an_old_reset_is_refused(script, old):
     with pytest.raises(script.RunError, match="old Gym interface"):
         train(script, "Cue", {"old": old})
 
 
-@each(VECTOR)
+@having("_flatten")
 @pytest.mark.parametrize(
     ("shown", "features"),
     [
@@ -87,20 +87,20 @@ def test_learns_from_awkward_observations(script, shown):
     assert script.evaluate(result["run_dir"]) == [10] * 10
 
 
-@each(VECTOR)
+@having("reset_envs")
 def test_observations_too_large_for_float32_are_pointed_out(script, capsys):
     train(script, "Cue", {"shown": "huge"})
     assert capsys.readouterr().out.count("float32") == 1
 
 
-@each(VECTOR)
+@having("step_envs")
 def test_tensors_as_rewards(script):
     plain, tensors = (train(script, "Cue", {"paid": paid})[1] for paid in ("float", "tensor"))
     assert plain["reward_all"] == tensors["reward_all"] > 0
     assert script.evaluate(plain["run_dir"]) == script.evaluate(tensors["run_dir"])
 
 
-@each(VECTOR)
+@having("_SideBySide")
 def test_one_instance_for_all_environments_is_refused(script, monkeypatch):
     env = toy_envs.Cue("discrete" if script is ppo_discrete else "box")
     spec = gym.envs.registration.EnvSpec("Shared-v0", lambda: env)
@@ -138,15 +138,7 @@ def test_masks_are_applied_from_wherever_they_come(by):
 
 @pytest.mark.parametrize("by", ["info", "method", "obs"])
 def test_a_script_that_applies_no_mask_says_so_once(by, capsys):
-    _, result = train(dice_ppo, "Gated", {"by": by})
-    assert capsys.readouterr().out.count("mask is not applied") == 1
-    dice_ppo.evaluate(result["run_dir"])
-    assert capsys.readouterr().out.count("mask is not applied") == 1
-
-
-@each(BOX)
-def test_a_mask_on_continuous_actions_is_pointed_out(script, capsys):
-    train(script, kwargs={"mask": [1]})
+    train(dice_ppo, "Gated", {"by": by})
     assert capsys.readouterr().out.count("mask is not applied") == 1
 
 

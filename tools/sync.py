@@ -13,7 +13,8 @@ import tyro
 
 SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_mujoco", "ppo_b_atari", "dice_ppo", "dice_sac"
 # Names that mean something else in every script.
-PER_SCRIPT = {"SCRIPT", "Args", "learn", "Team", "compute_loss", "diagnose", "_critic_outputs"}
+PER_SCRIPT = {"SCRIPT", "Args", "learn", "Team", "compute_loss", "diagnose"}
+PER_SCRIPT |= {"_critic_outputs", "_check_fit"}
 # Names that only some scripts define in their own way. The others share one text, as do the
 # scripts that are joined by a plus.
 OWN = {
@@ -24,16 +25,24 @@ OWN = {
     "update": "dice_ppo dice_sac ppo_b_atari",
     "Agent": "ppo_b_mujoco ppo_discrete dice_ppo+dice_sac ppo_b_atari",
     "_drift": "ppo_discrete",
-    "_see": "ppo_b_atari",
+    "_flatten": "ppo_discrete+dice_ppo",
     "vectorise": "ppo_discrete",
-    "_begin": "ppo_b_atari",
+    "FlatEnv": "dice_ppo",
+    "step_envs": "ppo_discrete dice_ppo",
     "_check_budget": "dice_ppo dice_sac",
+    "unsupported_actions": "ppo_discrete",
     "_FORMAT_1_SETTINGS": "ppo_b_mujoco ppo_discrete dice_ppo dice_sac ppo_b_atari",
     "train": "dice_ppo dice_sac ppo_b_atari",
     "_build_agent": "ppo_b_atari",
+    "check_rollout": "dice_ppo",
     "bytes_per_sample": "ppo_discrete dice_ppo ppo_b_atari",
-    "make_env": "ppo_b_atari",
-    "make_evaluation_env": "ppo_b_atari",
+    "make_env": "ppo_discrete ppo_b_atari",
+    "Run": "ppo_discrete",
+    "resume": "ppo_b_atari",
+    "_play": "ppo_b_atari",
+    "load": "ppo_discrete dice_ppo dice_sac ppo_b_atari",
+    "make_evaluation_env": "ppo_discrete ppo_b_atari",
+    "run_command": "ppo_b_atari",
 }
 
 

@@ -1,0 +1,58 @@
+"""The path that a GPU takes, run on a stand-in: no mixed devices, float64 or needless reads."""
+
+import pytest
+import torch
+
+import dice_sac
+import ppo_b_atari
+import ppo_continuous
+from fake_device import DEVICE, FakeDevice
+from helpers import ALL, each, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    def by_way_of_the_cpu(make):  # These build their tensors out of a dispatch mode's sight.
+        return lambda *x, device=None, **k: make(*x, **k).to(device or make(*x, **k).device)
+
+    for name in "as_tensor", "tensor":
+        monkeypatch.setattr(torch, name, by_way_of_the_cpu(getattr(torch, name)))
+    monkeypatch.setattr(torch.Tensor, "new_tensor", lambda x, data: torch.tensor(data).to(x))
+    with FakeDevice() as mode:
+        yield mode
+
+
+@each(ALL)
+def test_train_act_resume_and_load(script, device, monkeypatch):
+    update, reads = script.update, []
+
+    def watched(*arguments):
+        before, result = device.reads, update(*arguments)
+        reads.append(device.reads - before)
+        return result
+
+    monkeypatch.setattr(script, "update", watched)
+    exact = {"precision": "float32"} if script in (dice_sac, ppo_b_atari) else {}
+    train(script, device="meta", run_dir="run", **exact)
+    agent, result = script.resume("run", total_timesteps=48)
+    assert result["steps"] == 48 and set(reads) == {0} and device.reads > 0
+    assert {x.device for x in agent.state_dict().values()} == {DEVICE}
+    obs, _ = script.make_env(script.read_checkpoint("run")[0]).reset(seed=0)
+    assert script.load("run").act(obs) == pytest.approx(agent.act(obs), abs=1e-5)
+
+
+def test_the_stand_in_catches_each_kind_of_fault(device):
+    x = torch.ones(2, device=DEVICE)
+    with pytest.raises(RuntimeError, match="mixed devices"):
+        x + torch.ones(2)
+    with pytest.raises(TypeError, match="float64"):
+        x.double()
+    assert (x.sum().item(), device.reads) == (2, 1)
+
+
+def test_evaluation_does_not_start_a_gpu_that_is_only_counted(monkeypatch):
+    train(ppo_continuous, "Counter", run_dir="run")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert ppo_continuous.evaluate("run", episodes=1) == [3]
