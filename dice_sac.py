@@ -37,7 +37,7 @@ The slow copies are the paper's target policies, hence `target_actor`.
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
@@ -48,8 +48,10 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, ge
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
@@ -107,6 +109,7 @@ class Args:
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
     diversity_weight: Weight = 1.0
+    batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
     workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
     @property
@@ -138,7 +141,8 @@ def learn(
     claims the run's folder, restores what it is given from any checkpoint, and saves it later.
     """
     check_settings(args)
-    _check_fit(team, envs, args)
+    _check_fit(team, args)
+    envs = _Batched(envs, team, args)  # One form for the environments of any simulator.
     torch.set_num_threads(args.threads)
     device, refuse_new_weights = _device(team), _watch_weights(team)
 
@@ -155,7 +159,8 @@ def learn(
     # Act at random at first, unless the team comes trained: then its normaliser has seen data.
     random_until = 0 if steps == 0 and team.normaliser.count else args.learning_starts
     losses: dict[str, Tensor] = {}
-    recent, updates = [], 0
+    recent: list[tuple[np.ndarray, ...]] = []
+    updates = 0
 
     for step in range(steps // args.num_envs + 1, args.num_steps + 1):
         if not recent:  # At the start, or after a yield, where the caller may have edited the team.
@@ -170,7 +175,8 @@ def learn(
         elif not np.isfinite(action := team.explore(obs)).all():
             raise diverged(steps)
         restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, team.to_env(action))
-        replay.add(obs, action, reward, next_obs, terminated)
+        restarts = terminated & ~ended  # All False, unless the simulator spends steps on those.
+        replay.add(obs, action, reward, next_obs, terminated, restarts=restarts)
         obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
 
         # 2. Update, at update_rate times a step once the replay holds learning_starts steps.
@@ -185,12 +191,12 @@ def learn(
             updates += 1
 
         # 3. Report, now and then.
-        recent.append((reward, ended))
+        recent.append((reward, ended, ~restarts))
         if step % 100 == 0 or step == args.num_steps:
             if _holds_nan(team, actor_adam, critic_adam):
                 raise diverged(steps - len(recent) * args.num_envs)
-            rewards, ends = _stack(recent, device)
-            yield _report(scoreboard, steps, rewards, ends, losses, args.learning_rate)
+            outcome = _stack(recent, device)
+            yield envs.add_info(_report(scoreboard, steps, outcome, losses, args.learning_rate))
             recent = []
 
 
@@ -217,9 +223,13 @@ class Replay:
         self.data = torch.zeros(shape, device=_device(team))
         self.added = 0  # To each buffer, ever.
 
-    def add(self, *columns: np.ndarray) -> None:
+    def add(self, *columns: np.ndarray, restarts: Any = False) -> None:
         """Store a step of the N environments, as the fields of Batch, each in its own buffer."""
         rows = self.data.new_tensor(np.column_stack(columns))  # (N, width)
+        # Some simulators spend a step on restarting. An earlier, real one takes its place.
+        for i in np.flatnonzero(restarts).tolist():
+            earlier = self.data[i * len(self.data) // len(rows), : self.added]
+            rows[i] = earlier[int(torch.randint(len(earlier), ()))]
         for row in rows.unflatten(0, (len(self.data), -1)).unbind(1):  # (K, width)
             self.data[:, self.added % self.data.shape[1]] = row
             self.added += 1
@@ -382,12 +392,13 @@ def delayed_update(target: Tensor, latest: Tensor, tau: float) -> Tensor:
 class Team(nn.Module):
     """K agents, each with an actor, critics, slow copies of both and a temperature."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+    def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
         _check_members(args)
         self.size, self.player = args.num_agents, args.agent
-        self.to_env = _bounded_actions(env.action_space)
-        self.features = Features(env.observation_space)
+        observations = getattr(env, "single_observation_space", env.observation_space)
+        self.to_env = _bounded_actions(getattr(env, "single_action_space", env.action_space))
+        self.features = Features(observations)
         self.normaliser = _optional_normaliser(self.features.size, args.norm_obs)
         self.actor = MixedMLP(self.features.size, 2 * self.to_env.size, args, last_gain=0.01)
         self.critics = Critics(self.features.size + self.to_env.size, args)
@@ -565,9 +576,7 @@ def _critic_outputs(team: Team, obs: Tensor) -> list[Tensor]:
     return [team.critics.q(obs, action), *team.critics.parameters(), team.log_alpha]
 
 
-class Progress(NamedTuple):
-    """What `learn` yields."""
-
+class _Progress(NamedTuple):
     steps: int  # Environment steps so far.
     returns: list[float]  # The raw returns of the episodes that ended since the last yield.
     losses: dict[str, float]  # The losses, and other measures of the update.
@@ -576,15 +585,21 @@ class Progress(NamedTuple):
     ended: Tensor  # (T, N): ...and where episodes ended.
 
 
+class Progress(_Progress):
+    """What `learn` yields. `info` stands apart from the six fields, which programs unpack."""
+
+    info: Mapping[str, list[float]] = {}  # The numbers in the last infos of those episodes, by key.
+
+
 def _report(
-    scoreboard: Any, steps: int, reward: Tensor, ended: Tensor, losses: dict[str, Tensor], lr: float
+    scoreboard: Any, steps: int, outcome: Sequence[Tensor], losses: dict[str, Tensor], lr: float
 ) -> Progress:
     """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
-    history = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    history = zip(*(x.cpu().numpy() for x in outcome), strict=True)  # Rewards, endings, any more.
     scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
     returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
     means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
-    return Progress(steps, returns, means, lr, reward, ended)
+    return Progress(steps, returns, means, lr, outcome[0], outcome[1])
 
 
 class Scoreboard(nn.Module):
@@ -597,14 +612,17 @@ class Scoreboard(nn.Module):
         self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
         self.episodes = nn.Buffer(torch.tensor(0))
 
-    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
+    def record(self, reward: np.ndarray, ended: np.ndarray, real: Any = True) -> Iterable[tuple]:
         """Count one step of each environment. Yields tags and values for the episodes it ends."""
         self.returns += reward
-        self.lengths += 1
+        self.lengths += real
+        if ended.any():
+            scores = torch.as_tensor(self.returns[ended.nonzero()])
+            places = (self.episodes + torch.arange(len(scores))) % 100
+            self.last_100[places[-100:]] = scores[-100:]
+            self.total.add_(scores.sum())
+            self.episodes.add_(len(scores))
         for i in ended.nonzero()[0]:
-            self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total.add_(self.returns[i])
-            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -630,11 +648,11 @@ class TeamScoreboard(nn.Module):
         self.boards = [Scoreboard(num_envs // team.size) for _ in range(team.size)]
         self.saved = nn.ModuleList(self.boards)
 
-    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
+    def record(self, reward: np.ndarray, ended: np.ndarray, real: Any = True) -> Iterable[tuple]:
         """Count one step of each environment. Yields tags and values for the episodes it ends."""
-        rewards, ends = reward.reshape(len(self.boards), -1), ended.reshape(len(self.boards), -1)
+        rows = [x.reshape(len(self.boards), -1) for x in np.broadcast_arrays(reward, ended, real)]
         for k, board in enumerate(self.boards):
-            for tag, value in board.record(rewards[k], ends[k]):
+            for tag, value in board.record(*(x[k] for x in rows)):
                 yield tag, value
                 yield tag.replace("charts", f"agent_{k}"), value
         if ended.any():
@@ -818,26 +836,28 @@ class Features:
 
     def __call__(self, obs: Any) -> np.ndarray:
         # Always a copy: an environment may write its next observation into the same array.
-        return np.array(_flatten(self.space, obs), dtype=np.float32).ravel()
+        return np.array(_flatten(self.space, obs), dtype=np.float32)
 
 
-def _flatten(space: gym.Space, obs: Any) -> Any:
-    """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
+def _flatten(space: gym.Space, obs: Any, *n: int) -> Any:
+    """One observation (D,), or n of them (n, D). Gymnasium's would silently cut 0.9 to 0."""
     if isinstance(space, (gym.spaces.Box, gym.spaces.MultiBinary)):
-        return _numbers(obs, space.shape, "observation")
+        return _numbers(obs, n + space.shape, "observation").reshape(*n, -1)
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        values = _numbers(obs, space.shape or (), "observation").ravel()
+        values = _numbers(obs, n + (space.shape or ()), "observation").reshape(*n, -1)
         counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-        parts = zip(values, space.start.flat, counts.flat, strict=True)
-        one_hot = np.concatenate([start + np.arange(n) == value for value, start, n in parts])
-        if np.count_nonzero(one_hot) == len(values):
+        parts = zip(values.T[..., None], space.start.flat, counts.flat, strict=True)
+        one_hot = np.concatenate([start + np.arange(m) == x for x, start, m in parts], -1)
+        if np.count_nonzero(one_hot) == values.size:
             return one_hot
     elif isinstance(space, gym.spaces.Dict):
         if isinstance(obs, Mapping) and {*obs} == {*space}:
-            return np.concatenate([_flatten(space[key], obs[key]) for key in space], None)
+            return np.concatenate([_flatten(space[key], obs[key], *n) for key in space], -1)
     elif isinstance(space, gym.spaces.Tuple):
         if np.iterable(obs) and len([*obs]) == len(space):
-            return np.concatenate(list(map(_flatten, space, obs)), None)
+            return np.concatenate([_flatten(*x, *n) for x in zip(space, obs, strict=True)], -1)
+    elif n:
+        return np.array([_flatten(space, x) for x in obs])
     elif isinstance(space, gym.spaces.OneOf) and obs[0] in range(len(space)):
         _flatten(space[obs[0]], obs[1])
         return gym.spaces.flatten(space, obs)
@@ -851,7 +871,7 @@ def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
         return value
     try:
-        x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
+        x = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
         x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
     except (TypeError, ValueError):
         x = np.asarray(None)
@@ -918,7 +938,7 @@ def vectorise(
     return _SideBySide(wrapped, args.num_envs)
 
 
-class _SideBySide(gym.vector.SyncVectorEnv):
+class _SideBySide(SyncVectorEnv):
     """Environments that step together, and restart by themselves."""
 
     def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
@@ -934,7 +954,7 @@ class _SideBySide(gym.vector.SyncVectorEnv):
         for i, env in enumerate(self.envs):
             obs, reward, terminated, truncated, own_info = env.step(actions[i])
             if terminated or truncated:
-                self._add_info(info, {"final_obs": obs}, i)
+                self._add_info(info, {"final_obs": obs} | own_info, i)
                 obs, own_info = env.reset()
             if own_info:
                 self._add_info(info, own_info, i)
@@ -955,6 +975,7 @@ class FlatEnv(gym.Wrapper):
         self.features = features
         if features:
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
+            self.metadata = env.metadata | {"gives_features": True}
         # The checker of gym.make would trip over a fault first, and it looks only at the start.
         for done in "checked_reset", "checked_step", "checked_data_reuse":
             env.set_wrapper_attr(done, True, force=False)
@@ -985,20 +1006,99 @@ class FlatEnv(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
     def _translate(self, obs: Any, info: dict[str, Any], ended: bool) -> tuple[Any, dict[str, Any]]:
-        """With features, `info` is dropped: it is slow to gather, and unused."""
-        return (self.features(obs), {}) if self.features else (obs, info)
+        """With features, `info` is dropped, as it is slow to gather, but for its last numbers."""
+        if not self.features:
+            return obs, info
+        return self.features(obs), _numbers_in(info) if ended else {}
 
 
-def _check_fit(agent: Agent, envs: VectorEnv, args: Args) -> None:
+def _numbers_in(info: dict[Any, Any]) -> dict[str, float]:
+    plain = {key: x.item() if getattr(x, "shape", None) == () else x for key, x in info.items()}
+    return {f"info/{key}": float(x) for key, x in plain.items() if isinstance(x, Real)}
+
+
+class _Batched(gym.vector.VectorWrapper):
+    """Makes any VectorEnv give what those from `vectorise` give, and keeps episodes' last infos."""
+
+    def __init__(self, envs: VectorEnv, agent: Agent, args: Args) -> None:
+        super().__init__(envs)
+        if (count := envs.num_envs) != args.num_envs:
+            raise RunError(f"there are {count} environments, but num_envs is {args.num_envs}.")
+        mode = envs.metadata.get("autoreset_mode")
+        if (mode := getattr(mode, "value", mode)) not in ("NextStep", "SameStep"):
+            raise RunError(
+                "the environments must restart by themselves, and say when. Set their "
+                'metadata["autoreset_mode"] to gym.vector.AutoresetMode.NEXT_STEP or SAME_STEP.'
+            )
+        self.late = mode == "NextStep"  # Then restarting takes a step of its own.
+        if self.late and args.num_steps == 1:
+            raise RunError("--num-steps must be 2 or more, or a rollout could hold only restarts.")
+        self.ready = envs.metadata.get("gives_features") and not self.late
+        self.agent, self.infos, self.told = agent, dict[str, list[float]](), False
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        takes_list = self.ready or type(self.env) in (SyncVectorEnv, AsyncVectorEnv)
+        self.first, info = self.env.reset(seed=seed if takes_list else seed[0])
+        if self.ready:
+            return self.first, info
+        self.obs, self.real = self._features(self.first), np.ones(self.num_envs, dtype=bool)
+        return self.obs, {}
+
+    def step(self, action: Any) -> Any:
+        if self.ready:
+            *outcome, info = self.env.step(action)
+            self._keep(info, info.get("_final_obs"))
+            return *outcome, info
+        obs, *outcome, info = self.env.step(_as_given(action, self.first))
+        reward, *flags = (_numbers(x, self.real.shape, "reward or flag").ravel() for x in outcome)
+        real, ended = self.real, np.logical_or(*flags) & self.real
+        last, self.obs = self.obs.copy(), self._features(obs)
+        news = {"real_steps": real}
+        if self.late:
+            self.real = ~ended
+        elif ended.any():
+            final = info.get("final_obs", info.get("final_observation"))
+            if final is not None:
+                last[ended] = self._features(tree_map(lambda x: x[ended], final), int(ended.sum()))
+            elif flags[1].any() and not self.told:
+                print("With no info['final_obs'], a time limit bootstraps from the step before it.")
+                self.told = True
+            news["final_obs"] = last
+        self._keep(info.get("final_info", info), ended)
+        return self.obs, np.where(real, reward, 0), np.logical_or(flags[0], ~real), ended, news
+
+    def _features(self, obs: Any, count: int = 0) -> np.ndarray:
+        features, apart = self.agent.features, getattr(obs, "dtype", None) == np.dtype(object)
+        if type(features) is Features and not apart:
+            return _flatten(features.space, obs, count or self.num_envs).astype(np.float32)
+        return np.array([*map(features, obs if apart else iterate(self.observation_space, obs))])
+
+    def _keep(self, info: dict[str, Any], ended: Any) -> None:
+        for key, column in info.items() if info and np.any(ended) else ():
+            if getattr(column, "shape", None) == ended.shape and str(key)[:1] != "_":
+                given = _numbers(info.get(f"_{key}", ended), ended.shape, "mask of an info") != 0
+                for x in _numbers_in(dict(enumerate(column[ended & given].tolist()))).values():
+                    self.infos.setdefault(str(key).removeprefix("info/"), []).append(x)
+
+    def add_info(self, progress: Progress) -> Progress:
+        progress.info, self.infos = self.infos, {}
+        return progress
+
+
+def _as_given(action: np.ndarray, obs: Any) -> Any:
+    """A simulator that gives tensors gets its actions as tensors, on its device."""
+    like = tree_leaves(obs)[0]
+    return torch.as_tensor(action, device=like.device) if isinstance(like, Tensor) else action
+
+
+def _check_fit(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     _check_budget(args)
-    restarts = getattr(envs.unwrapped, "autoreset_mode", None)
-    if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
-        raise RunError("learn takes environments from vectorise, made with the same num_envs.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
     if _holds_image(getattr(agent.features, "space", None)) and not convolves:
         print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
     idle = {  # Settings that others can switch off, and whether they have.
+        "workers": args.batched,
         "diversity_weight": not args.diversity,
         "diversity_batch_size": not args.diversity,
     }
@@ -1031,7 +1131,7 @@ def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]
 def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
     obs, reward, terminated, truncated, info = envs.step(action)
-    ended = terminated | truncated
+    ended = (terminated | truncated) & info.get("real_steps", True)
     next_obs = obs
     if "final_obs" in info:  # Where an episode ended, obs already belongs to the next one.
         next_obs = obs.copy()
@@ -1122,6 +1222,7 @@ def unsupported_actions(space: gym.Space) -> RunError:
 import ast
 import functools
 import hashlib
+import importlib
 import inspect
 import io
 import json
@@ -1137,7 +1238,7 @@ import time
 import traceback
 import warnings
 import zipfile
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -1149,13 +1250,18 @@ import psutil
 import tyro
 from gymnasium.vector.utils import batch_space
 from PIL import Image
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 FORMAT = 2  # The version of what a checkpoint holds.
-# Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
-_FORMAT_1_SETTINGS: dict[str, Any] = {"workers": 1, "diversity_weight": 1.0, "norm_obs": False}
+# Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
+_FORMAT_1_SETTINGS: dict[str, Any] = {
+    "workers": 1,
+    "batched": False,
+    "diversity_weight": 1.0,
+    "norm_obs": False,
+}
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
 _SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
@@ -1172,11 +1278,12 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
         stored = min(args.buffer_size, args.total_timesteps)
         width = 2 * agent.features.size + agent.to_env.size + 2
         check_memory(4 * stored * width, f"--buffer-size {args.buffer_size:.0f}")
-        envs = vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
+        envs = _open_envs(agent, args)
         board = TeamScoreboard(agent, args.num_envs)
         keep = functools.partial(run.start, envs, board, agent=agent)
         for progress in learn(agent, envs, args, steps=run.steps, keep=keep, scoreboard=board):
-            run.log(progress.reward, progress.ended, losses=progress.losses)
+            info = {key: np.mean(values) for key, values in progress.info.items()}
+            run.log(progress.reward, progress.ended, losses=progress.losses, info=info)
     return agent, run.result
 
 
@@ -1223,7 +1330,13 @@ def make_env(args: Args, **options: Any) -> gym.Env:
             import mujoco
 
             mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
-        return gym.make(prefix + args.env_id, **args.env_kwargs | options)
+        module, _, name = (prefix + args.env_id).rpartition(":")
+        if module:
+            importlib.import_module(module)
+        if _is_batched(args):
+            size, mode = options.pop("num_envs", 1), "vector_entry_point"
+            return _FirstCopy(gym.make_vec(name, size, mode, **args.env_kwargs | options))
+        return gym.make(name, **args.env_kwargs | options)
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
         culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
@@ -1234,6 +1347,42 @@ def make_env(args: Args, **options: Any) -> gym.Env:
             f"cannot make {args.env_id}: {error}\n"
             "Check --env-id and --env-kwargs, and pip install any package named above."
         ) from error
+
+
+def _is_batched(args: Args) -> bool:
+    spec = gym.registry.get(args.env_id.rpartition(":")[2])
+    return args.batched or (spec is not None and spec.entry_point is None)
+
+
+def _open_envs(agent: Agent, args: Args) -> VectorEnv:
+    if _is_batched(args):
+        return make_env(args, num_envs=args.num_envs).get_wrapper_attr("envs")
+    return vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
+
+
+class _FirstCopy(gym.Env):
+    """A batched simulator's first copy as an ordinary environment, for evaluation."""
+
+    def __init__(self, envs: Any) -> None:
+        self.envs, self.metadata, self.spec = envs, envs.metadata, envs.spec
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.first, info = self.envs.reset(seed=seed)
+        return self._own((self.first, info))
+
+    def step(self, action: Any) -> Any:
+        return self._own(self.envs.step(_as_given(np.array([action]), self.first)))
+
+    def _own(self, result: Any) -> Any:
+        return tree_map(lambda x: x[0] if getattr(x, "shape", ())[:1] == (1,) else x, result)
+
+    def render(self) -> Any:
+        return self.envs.render()[0]
+
+    def close(self) -> None:
+        self.envs.close()
 
 
 def seed_everything(seed: int) -> None:
@@ -1254,7 +1403,7 @@ class Workers(VectorEnv):
         sizes, away = [*map(len, self.shares)], count if args.async_envs else max(count - 1, 1)
         groups = [functools.partial(_Group, make, i) for i in range(away)]
         try:
-            self.pool = gym.vector.AsyncVectorEnv(groups, shared_memory=False)
+            self.pool = AsyncVectorEnv(groups, shared_memory=False)
         except (EOFError, ConnectionError):
             guard = 'if __name__ == "__main__":'
             raise RunError(f"a worker could not start. Put your program under {guard}") from None
@@ -1533,7 +1682,7 @@ class Run(ExitStack):
         if "unlogged" not in vars(self.scoreboard):  # Then `learn` has not seen to these two.
             if _holds_nan(*self.modules.values()):
                 raise diverged(self.steps)
-            _report(self.scoreboard, self.steps, reward, ended, {}, 0)
+            _report(self.scoreboard, self.steps, (reward, ended), {}, 0)
         with self._writing():
             self._write_curves(vars(self.scoreboard).pop("unlogged"), reward.shape[1], groups)
             self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
@@ -1549,11 +1698,15 @@ class Run(ExitStack):
     def _write_curves(self, rows: list[list[Any]], num_envs: int, groups: dict[str, Any]) -> None:
         for events in rows:
             self.steps += num_envs
-            # TensorBoard shows one point a step, so episodes that end together get one each.
-            left = Counter(tag for tag, _ in events)
+            curves = defaultdict(list)
             for tag, value in events:
-                left[tag] -= 1
-                self.writer.add_scalar(tag, value, self.steps - left[tag])
+                curves[tag].append(value)
+            # TensorBoard shows one point a step, so episodes that end together get a step each.
+            # With thousands of them, writing would take longer than training: they share a point.
+            for tag, values in curves.items():
+                values = values if num_envs <= 64 else [np.mean(values)]
+                for step, value in enumerate(values, self.steps + 1 - len(values)):
+                    self.writer.add_scalar(tag, value, step)
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1955,7 +2108,7 @@ def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> VectorEnv:
         return wrap(make_env(args))
 
     makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
-    vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+    vector_env = AsyncVectorEnv if args.async_envs else SyncVectorEnv
     return vector_env(makers, autoreset_mode="SameStep")
 
 

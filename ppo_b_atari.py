@@ -29,7 +29,7 @@ Shapes: T rollout steps, N games, B samples, M actions to choose from, C stacked
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -170,7 +170,7 @@ def learn(
         if _holds_nan(agent):
             raise diverged(steps)
         steps += args.batch_size
-        yield _report(scoreboard, steps, rollout.score, rollout.game_over, losses, lr)
+        yield _report(scoreboard, steps, (rollout.score, rollout.game_over), losses, lr)
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
@@ -470,14 +470,14 @@ class Progress(NamedTuple):
 
 
 def _report(
-    scoreboard: Any, steps: int, reward: Tensor, ended: Tensor, losses: dict[str, Tensor], lr: float
+    scoreboard: Any, steps: int, outcome: Sequence[Tensor], losses: dict[str, Tensor], lr: float
 ) -> Progress:
     """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
-    history = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    history = zip(*(x.cpu().numpy() for x in outcome), strict=True)  # Rewards, endings, any more.
     scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
     returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
     means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
-    return Progress(steps, returns, means, lr, reward, ended)
+    return Progress(steps, returns, means, lr, outcome[0], outcome[1])
 
 
 class Scoreboard(nn.Module):
@@ -816,7 +816,7 @@ import textwrap
 import threading
 import time
 import zipfile
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.metadata import version
@@ -831,7 +831,7 @@ from tqdm import tqdm
 
 SCRIPT = "ppo_b_atari"  # Checkpoints and messages carry this name.
 FORMAT = 2  # The version of what a checkpoint holds.
-# Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
+# Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
 _FORMAT_1_SETTINGS: dict[str, Any] = {}
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
@@ -1029,7 +1029,7 @@ class Run(ExitStack):
         if "unlogged" not in vars(self.scoreboard):  # Then `learn` has not seen to these two.
             if _holds_nan(*self.modules.values()):
                 raise diverged(self.steps)
-            _report(self.scoreboard, self.steps, reward, ended, {}, 0)
+            _report(self.scoreboard, self.steps, (reward, ended), {}, 0)
         with self._writing():
             self._write_curves(vars(self.scoreboard).pop("unlogged"), reward.shape[1], groups)
             self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
@@ -1045,11 +1045,15 @@ class Run(ExitStack):
     def _write_curves(self, rows: list[list[Any]], num_envs: int, groups: dict[str, Any]) -> None:
         for events in rows:
             self.steps += num_envs
-            # TensorBoard shows one point a step, so episodes that end together get one each.
-            left = Counter(tag for tag, _ in events)
+            curves = defaultdict(list)
             for tag, value in events:
-                left[tag] -= 1
-                self.writer.add_scalar(tag, value, self.steps - left[tag])
+                curves[tag].append(value)
+            # TensorBoard shows one point a step, so episodes that end together get a step each.
+            # With thousands of them, writing would take longer than training: they share a point.
+            for tag, values in curves.items():
+                values = values if num_envs <= 64 else [np.mean(values)]
+                for step, value in enumerate(values, self.steps + 1 - len(values)):
+                    self.writer.add_scalar(tag, value, step)
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started

@@ -30,18 +30,20 @@ Shapes: T rollout steps, N environments, B samples, D observation features, A ac
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 # Kinds of setting, each with the rule that check_settings holds it to. You can skip them.
 Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
@@ -107,6 +109,7 @@ class Args:
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     # Less noise than PPO has: wide noise has small densities, on which the barrier barely acts.
     init_noise: Positive = 0.7  # Length of the first action noise, where the bounds are -1 and 1.
+    batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
     workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
     @property
@@ -137,7 +140,8 @@ def learn(
     claims the run's folder, restores what it is given from any checkpoint, and saves it later.
     """
     check_settings(args)
-    _check_fit(agent, envs, args)
+    _check_fit(agent, args)
+    envs = _Batched(envs, agent, args)  # One form for the environments of any simulator.
     torch.set_num_threads(args.threads)
     device, refuse_new_weights = _device(agent), _watch_weights(agent)
 
@@ -160,10 +164,11 @@ def learn(
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
         agent.eval()  # If you add dropout, it is on only in the update.
         raw, obs = collect(agent, envs, obs, args.num_steps)
+        real = _real(raw)  # (T, N): all True, unless the simulator spends steps on restarting.
         rollout = raw._replace(
             obs=agent.normaliser(raw.obs),
             next_obs=agent.normaliser(raw.next_obs),
-            reward=scale_rewards(raw.reward, raw.ended) if args.norm_reward else raw.reward,
+            reward=scale_rewards(raw.reward, raw.ended, real) if args.norm_reward else raw.reward,
         )
         with torch.no_grad():
             old, old_value = _snapshot(agent.policy(rollout.obs)), agent.value(rollout.obs)
@@ -188,7 +193,7 @@ def learn(
         if _holds_nan(agent, scale_rewards):
             raise diverged(steps)
         steps += args.batch_size
-        yield _report(scoreboard, steps, raw.reward, raw.ended, losses, lr)
+        yield envs.add_info(_report(scoreboard, steps, (raw.reward, raw.ended, real), losses, lr))
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
@@ -246,11 +251,11 @@ def estimate(
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv
+    columns = obs, action, *old, old.log_prob(action), old_value, adv, value + adv
+    *others, adv, target = _samples(columns, _real(rollout))  # (T, N, ...) -> (B, ...)
     if args.norm_adv:
         adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
-    columns = obs, action, *old, old.log_prob(action), old_value, adv, target
-    return Batch(*(x.flatten(0, 1) for x in columns))  # (T, N, ...) -> (B, ...)
+    return Batch._make([*others, adv, target])
 
 
 def gae(
@@ -381,12 +386,13 @@ def clipped_squared_error(value: Tensor, old_value: Tensor, target: Tensor, c: f
 class Agent(nn.Module):
     """An actor that chooses actions and a critic that predicts returns, with no shared weights."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+    def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
         check_settings(args)
-        self.to_env = BoxActions(env.action_space)
+        observations = getattr(env, "single_observation_space", env.observation_space)
+        self.to_env = BoxActions(getattr(env, "single_action_space", env.action_space))
         self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
-        self.features = Features(env.observation_space)
+        self.features = Features(observations)
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
         # A tiny last layer starts every action near the middle of its range.
         self.actor = mlp(self.features.size, self.to_env.size, args, last_gain=0.01)
@@ -470,9 +476,7 @@ def first_log_std(dimensions: int, args: Args, length: float = 1) -> float:
 # ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
 
 
-class Progress(NamedTuple):
-    """What `learn` yields."""
-
+class _Progress(NamedTuple):
     steps: int  # Environment steps so far.
     returns: list[float]  # The raw returns of the episodes that ended since the last yield.
     losses: dict[str, float]  # The losses, and other measures of the update.
@@ -481,15 +485,21 @@ class Progress(NamedTuple):
     ended: Tensor  # (T, N): ...and where episodes ended.
 
 
+class Progress(_Progress):
+    """What `learn` yields. `info` stands apart from the six fields, which programs unpack."""
+
+    info: Mapping[str, list[float]] = {}  # The numbers in the last infos of those episodes, by key.
+
+
 def _report(
-    scoreboard: Any, steps: int, reward: Tensor, ended: Tensor, losses: dict[str, Tensor], lr: float
+    scoreboard: Any, steps: int, outcome: Sequence[Tensor], losses: dict[str, Tensor], lr: float
 ) -> Progress:
     """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
-    history = zip(reward.cpu().numpy(), ended.cpu().numpy(), strict=True)
+    history = zip(*(x.cpu().numpy() for x in outcome), strict=True)  # Rewards, endings, any more.
     scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
     returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
     means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
-    return Progress(steps, returns, means, lr, reward, ended)
+    return Progress(steps, returns, means, lr, outcome[0], outcome[1])
 
 
 class Scoreboard(nn.Module):
@@ -502,14 +512,17 @@ class Scoreboard(nn.Module):
         self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
         self.episodes = nn.Buffer(torch.tensor(0))
 
-    def record(self, reward: np.ndarray, ended: np.ndarray) -> Iterable[tuple[str, float]]:
+    def record(self, reward: np.ndarray, ended: np.ndarray, real: Any = True) -> Iterable[tuple]:
         """Count one step of each environment. Yields tags and values for the episodes it ends."""
         self.returns += reward
-        self.lengths += 1
+        self.lengths += real
+        if ended.any():
+            scores = torch.as_tensor(self.returns[ended.nonzero()])
+            places = (self.episodes + torch.arange(len(scores))) % 100
+            self.last_100[places[-100:]] = scores[-100:]
+            self.total.add_(scores.sum())
+            self.episodes.add_(len(scores))
         for i in ended.nonzero()[0]:
-            self.last_100[int(self.episodes) % 100] = self.returns[i]
-            self.total.add_(self.returns[i])
-            self.episodes.add_(1)
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -600,14 +613,14 @@ class RewardScaler(nn.Module):
         self.returns = Normaliser(1, enabled=True)
         self.running = nn.Buffer(torch.zeros(num_envs), persistent=False)
 
-    def forward(self, reward: Tensor, ended: Tensor) -> Tensor:
+    def forward(self, reward: Tensor, ended: Tensor, real: Tensor | None = None) -> Tensor:
         """Take the rewards (T, N) of the next rollout into the statistics, and scale them."""
         returns, running = [], self.running
         for reward_t, carry_t in zip(reward, self.gamma * ~ended, strict=True):
             returns.append(running + reward_t)
             running = carry_t * returns[-1]
         self.running.copy_(running)
-        self.returns.observe(torch.cat(returns)[:, None])
+        self.returns.observe(torch.stack(returns)[... if real is None else real].view(-1, 1))
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
@@ -728,6 +741,20 @@ def _stack(steps: list[Any], device: torch.device) -> list[Tensor]:
     return [torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True)]
 
 
+def _real(steps: Any) -> Tensor:
+    """False for a step that was spent on restarting. Those come as terminated, but not ended."""
+    return steps.ended | ~steps.terminated
+
+
+def _samples(columns: Iterable[Tensor], real: Tensor) -> list[Tensor]:
+    """(T, N, ...) -> (B, ...). Each restart gives way to a real step, so that B never changes."""
+    real, rows = real.flatten(), None
+    if not real.all():
+        spare = torch.multinomial(real.float(), len(real), replacement=True)
+        rows = torch.arange(len(real), device=real.device).where(real, spare)
+    return [x.flatten(0, 1) if rows is None else x.flatten(0, 1)[rows] for x in columns]
+
+
 class Features:
     """Turns a raw observation into a new float32 vector, with anything discrete one-hot."""
 
@@ -743,26 +770,28 @@ class Features:
 
     def __call__(self, obs: Any) -> np.ndarray:
         # Always a copy: an environment may write its next observation into the same array.
-        return np.array(_flatten(self.space, obs), dtype=np.float32).ravel()
+        return np.array(_flatten(self.space, obs), dtype=np.float32)
 
 
-def _flatten(space: gym.Space, obs: Any) -> Any:
-    """gym.spaces.flatten, which checks nothing, and would cut 0.9 to 0 in a space of integers."""
+def _flatten(space: gym.Space, obs: Any, *n: int) -> Any:
+    """One observation (D,), or n of them (n, D). Gymnasium's would silently cut 0.9 to 0."""
     if isinstance(space, (gym.spaces.Box, gym.spaces.MultiBinary)):
-        return _numbers(obs, space.shape, "observation")
+        return _numbers(obs, n + space.shape, "observation").reshape(*n, -1)
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        values = _numbers(obs, space.shape or (), "observation").ravel()
+        values = _numbers(obs, n + (space.shape or ()), "observation").reshape(*n, -1)
         counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-        parts = zip(values, space.start.flat, counts.flat, strict=True)
-        one_hot = np.concatenate([start + np.arange(n) == value for value, start, n in parts])
-        if np.count_nonzero(one_hot) == len(values):
+        parts = zip(values.T[..., None], space.start.flat, counts.flat, strict=True)
+        one_hot = np.concatenate([start + np.arange(m) == x for x, start, m in parts], -1)
+        if np.count_nonzero(one_hot) == values.size:
             return one_hot
     elif isinstance(space, gym.spaces.Dict):
         if isinstance(obs, Mapping) and {*obs} == {*space}:
-            return np.concatenate([_flatten(space[key], obs[key]) for key in space], None)
+            return np.concatenate([_flatten(space[key], obs[key], *n) for key in space], -1)
     elif isinstance(space, gym.spaces.Tuple):
         if np.iterable(obs) and len([*obs]) == len(space):
-            return np.concatenate(list(map(_flatten, space, obs)), None)
+            return np.concatenate([_flatten(*x, *n) for x in zip(space, obs, strict=True)], -1)
+    elif n:
+        return np.array([_flatten(space, x) for x in obs])
     elif isinstance(space, gym.spaces.OneOf) and obs[0] in range(len(space)):
         _flatten(space[obs[0]], obs[1])
         return gym.spaces.flatten(space, obs)
@@ -776,7 +805,7 @@ def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
         return value
     try:
-        x = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
+        x = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
         x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
     except (TypeError, ValueError):
         x = np.asarray(None)
@@ -834,7 +863,7 @@ def vectorise(
     return _SideBySide(wrapped, args.num_envs)
 
 
-class _SideBySide(gym.vector.SyncVectorEnv):
+class _SideBySide(SyncVectorEnv):
     """Environments that step together, and restart by themselves."""
 
     def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
@@ -850,7 +879,7 @@ class _SideBySide(gym.vector.SyncVectorEnv):
         for i, env in enumerate(self.envs):
             obs, reward, terminated, truncated, own_info = env.step(actions[i])
             if terminated or truncated:
-                self._add_info(info, {"final_obs": obs}, i)
+                self._add_info(info, {"final_obs": obs} | own_info, i)
                 obs, own_info = env.reset()
             if own_info:
                 self._add_info(info, own_info, i)
@@ -871,6 +900,7 @@ class FlatEnv(gym.Wrapper):
         self.features = features
         if features:
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
+            self.metadata = env.metadata | {"gives_features": True}
         # The checker of gym.make would trip over a fault first, and it looks only at the start.
         for done in "checked_reset", "checked_step", "checked_data_reuse":
             env.set_wrapper_attr(done, True, force=False)
@@ -901,20 +931,99 @@ class FlatEnv(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
     def _translate(self, obs: Any, info: dict[str, Any], ended: bool) -> tuple[Any, dict[str, Any]]:
-        """With features, `info` is dropped: it is slow to gather, and unused."""
-        return (self.features(obs), {}) if self.features else (obs, info)
+        """With features, `info` is dropped, as it is slow to gather, but for its last numbers."""
+        if not self.features:
+            return obs, info
+        return self.features(obs), _numbers_in(info) if ended else {}
 
 
-def _check_fit(agent: Agent, envs: VectorEnv, args: Args) -> None:
+def _numbers_in(info: dict[Any, Any]) -> dict[str, float]:
+    plain = {key: x.item() if getattr(x, "shape", None) == () else x for key, x in info.items()}
+    return {f"info/{key}": float(x) for key, x in plain.items() if isinstance(x, Real)}
+
+
+class _Batched(gym.vector.VectorWrapper):
+    """Makes any VectorEnv give what those from `vectorise` give, and keeps episodes' last infos."""
+
+    def __init__(self, envs: VectorEnv, agent: Agent, args: Args) -> None:
+        super().__init__(envs)
+        if (count := envs.num_envs) != args.num_envs:
+            raise RunError(f"there are {count} environments, but num_envs is {args.num_envs}.")
+        mode = envs.metadata.get("autoreset_mode")
+        if (mode := getattr(mode, "value", mode)) not in ("NextStep", "SameStep"):
+            raise RunError(
+                "the environments must restart by themselves, and say when. Set their "
+                'metadata["autoreset_mode"] to gym.vector.AutoresetMode.NEXT_STEP or SAME_STEP.'
+            )
+        self.late = mode == "NextStep"  # Then restarting takes a step of its own.
+        if self.late and args.num_steps == 1:
+            raise RunError("--num-steps must be 2 or more, or a rollout could hold only restarts.")
+        self.ready = envs.metadata.get("gives_features") and not self.late
+        self.agent, self.infos, self.told = agent, dict[str, list[float]](), False
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        takes_list = self.ready or type(self.env) in (SyncVectorEnv, AsyncVectorEnv)
+        self.first, info = self.env.reset(seed=seed if takes_list else seed[0])
+        if self.ready:
+            return self.first, info
+        self.obs, self.real = self._features(self.first), np.ones(self.num_envs, dtype=bool)
+        return self.obs, {}
+
+    def step(self, action: Any) -> Any:
+        if self.ready:
+            *outcome, info = self.env.step(action)
+            self._keep(info, info.get("_final_obs"))
+            return *outcome, info
+        obs, *outcome, info = self.env.step(_as_given(action, self.first))
+        reward, *flags = (_numbers(x, self.real.shape, "reward or flag").ravel() for x in outcome)
+        real, ended = self.real, np.logical_or(*flags) & self.real
+        last, self.obs = self.obs.copy(), self._features(obs)
+        news = {"real_steps": real}
+        if self.late:
+            self.real = ~ended
+        elif ended.any():
+            final = info.get("final_obs", info.get("final_observation"))
+            if final is not None:
+                last[ended] = self._features(tree_map(lambda x: x[ended], final), int(ended.sum()))
+            elif flags[1].any() and not self.told:
+                print("With no info['final_obs'], a time limit bootstraps from the step before it.")
+                self.told = True
+            news["final_obs"] = last
+        self._keep(info.get("final_info", info), ended)
+        return self.obs, np.where(real, reward, 0), np.logical_or(flags[0], ~real), ended, news
+
+    def _features(self, obs: Any, count: int = 0) -> np.ndarray:
+        features, apart = self.agent.features, getattr(obs, "dtype", None) == np.dtype(object)
+        if type(features) is Features and not apart:
+            return _flatten(features.space, obs, count or self.num_envs).astype(np.float32)
+        return np.array([*map(features, obs if apart else iterate(self.observation_space, obs))])
+
+    def _keep(self, info: dict[str, Any], ended: Any) -> None:
+        for key, column in info.items() if info and np.any(ended) else ():
+            if getattr(column, "shape", None) == ended.shape and str(key)[:1] != "_":
+                given = _numbers(info.get(f"_{key}", ended), ended.shape, "mask of an info") != 0
+                for x in _numbers_in(dict(enumerate(column[ended & given].tolist()))).values():
+                    self.infos.setdefault(str(key).removeprefix("info/"), []).append(x)
+
+    def add_info(self, progress: Progress) -> Progress:
+        progress.info, self.infos = self.infos, {}
+        return progress
+
+
+def _as_given(action: np.ndarray, obs: Any) -> Any:
+    """A simulator that gives tensors gets its actions as tensors, on its device."""
+    like = tree_leaves(obs)[0]
+    return torch.as_tensor(action, device=like.device) if isinstance(like, Tensor) else action
+
+
+def _check_fit(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     _check_budget(args)
-    restarts = getattr(envs.unwrapped, "autoreset_mode", None)
-    if envs.num_envs != args.num_envs or restarts != gym.vector.AutoresetMode.SAME_STEP:
-        raise RunError("learn takes environments from vectorise, made with the same num_envs.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
     if _holds_image(getattr(agent.features, "space", None)) and not convolves:
         print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
     idle = {  # Settings that others can switch off, and whether they have.
+        "workers": args.batched,
         "barrier_mu": args.objective == "clip",
         "barrier_delta": args.objective == "clip",
         "clip_coef": args.objective != "clip",
@@ -950,7 +1059,7 @@ def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]
 def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
     obs, reward, terminated, truncated, info = envs.step(action)
-    ended = terminated | truncated
+    ended = (terminated | truncated) & info.get("real_steps", True)
     next_obs = obs
     if "final_obs" in info:  # Where an episode ended, obs already belongs to the next one.
         next_obs = obs.copy()
@@ -1027,6 +1136,7 @@ def unsupported_actions(space: gym.Space) -> RunError:
 import ast
 import functools
 import hashlib
+import importlib
 import inspect
 import io
 import json
@@ -1042,7 +1152,7 @@ import time
 import traceback
 import warnings
 import zipfile
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from importlib.machinery import PathFinder
 from importlib.metadata import version
@@ -1053,14 +1163,15 @@ import psutil
 import tyro
 from gymnasium.vector.utils import batch_space
 from PIL import Image
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 FORMAT = 2  # The version of what a checkpoint holds.
-# Settings that format 1 lacks, with the values that give the behaviour that it was trained with.
+# Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
 _FORMAT_1_SETTINGS: dict[str, Any] = {
     "workers": 1,
+    "batched": False,
     "critic_lr_scale": 1.0,
     "std_lr_scale": 1.0,
     "norm_critic": False,
@@ -1078,12 +1189,13 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
     with Run(args, checkpoint, auto_device="cpu") as run:
         agent = _build_agent(args).to(run.device)
         check_rollout(args, agent)
-        envs = vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
+        envs = _open_envs(agent, args)
         board = Scoreboard(args.num_envs)
         keep = functools.partial(run.start, envs, board, agent=agent)
         for progress in learn(agent, envs, args, steps=run.steps, keep=keep, scoreboard=board):
-            charts = {"learning_rate": progress.learning_rate}
-            run.log(progress.reward, progress.ended, losses=progress.losses, charts=charts)
+            *_, losses, lr, reward, ended = progress
+            info = {key: np.mean(values) for key, values in progress.info.items()}
+            run.log(reward, ended, losses=losses, charts={"learning_rate": lr}, info=info)
     return agent, run.result
 
 
@@ -1127,7 +1239,13 @@ def make_env(args: Args, **options: Any) -> gym.Env:
             import mujoco
 
             mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
-        return gym.make(prefix + args.env_id, **args.env_kwargs | options)
+        module, _, name = (prefix + args.env_id).rpartition(":")
+        if module:
+            importlib.import_module(module)
+        if _is_batched(args):
+            size, mode = options.pop("num_envs", 1), "vector_entry_point"
+            return _FirstCopy(gym.make_vec(name, size, mode, **args.env_kwargs | options))
+        return gym.make(name, **args.env_kwargs | options)
     except Exception as error:
         frames = traceback.walk_tb((error.__context__ or error).__traceback__)
         culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
@@ -1138,6 +1256,42 @@ def make_env(args: Args, **options: Any) -> gym.Env:
             f"cannot make {args.env_id}: {error}\n"
             "Check --env-id and --env-kwargs, and pip install any package named above."
         ) from error
+
+
+def _is_batched(args: Args) -> bool:
+    spec = gym.registry.get(args.env_id.rpartition(":")[2])
+    return args.batched or (spec is not None and spec.entry_point is None)
+
+
+def _open_envs(agent: Agent, args: Args) -> VectorEnv:
+    if _is_batched(args):
+        return make_env(args, num_envs=args.num_envs).get_wrapper_attr("envs")
+    return vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
+
+
+class _FirstCopy(gym.Env):
+    """A batched simulator's first copy as an ordinary environment, for evaluation."""
+
+    def __init__(self, envs: Any) -> None:
+        self.envs, self.metadata, self.spec = envs, envs.metadata, envs.spec
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.first, info = self.envs.reset(seed=seed)
+        return self._own((self.first, info))
+
+    def step(self, action: Any) -> Any:
+        return self._own(self.envs.step(_as_given(np.array([action]), self.first)))
+
+    def _own(self, result: Any) -> Any:
+        return tree_map(lambda x: x[0] if getattr(x, "shape", ())[:1] == (1,) else x, result)
+
+    def render(self) -> Any:
+        return self.envs.render()[0]
+
+    def close(self) -> None:
+        self.envs.close()
 
 
 def seed_everything(seed: int) -> None:
@@ -1158,7 +1312,7 @@ class Workers(VectorEnv):
         sizes, away = [*map(len, self.shares)], count if args.async_envs else max(count - 1, 1)
         groups = [functools.partial(_Group, make, i) for i in range(away)]
         try:
-            self.pool = gym.vector.AsyncVectorEnv(groups, shared_memory=False)
+            self.pool = AsyncVectorEnv(groups, shared_memory=False)
         except (EOFError, ConnectionError):
             guard = 'if __name__ == "__main__":'
             raise RunError(f"a worker could not start. Put your program under {guard}") from None
@@ -1437,7 +1591,7 @@ class Run(ExitStack):
         if "unlogged" not in vars(self.scoreboard):  # Then `learn` has not seen to these two.
             if _holds_nan(*self.modules.values()):
                 raise diverged(self.steps)
-            _report(self.scoreboard, self.steps, reward, ended, {}, 0)
+            _report(self.scoreboard, self.steps, (reward, ended), {}, 0)
         with self._writing():
             self._write_curves(vars(self.scoreboard).pop("unlogged"), reward.shape[1], groups)
             self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
@@ -1453,11 +1607,15 @@ class Run(ExitStack):
     def _write_curves(self, rows: list[list[Any]], num_envs: int, groups: dict[str, Any]) -> None:
         for events in rows:
             self.steps += num_envs
-            # TensorBoard shows one point a step, so episodes that end together get one each.
-            left = Counter(tag for tag, _ in events)
+            curves = defaultdict(list)
             for tag, value in events:
-                left[tag] -= 1
-                self.writer.add_scalar(tag, value, self.steps - left[tag])
+                curves[tag].append(value)
+            # TensorBoard shows one point a step, so episodes that end together get a step each.
+            # With thousands of them, writing would take longer than training: they share a point.
+            for tag, values in curves.items():
+                values = values if num_envs <= 64 else [np.mean(values)]
+                for step, value in enumerate(values, self.steps + 1 - len(values)):
+                    self.writer.add_scalar(tag, value, step)
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1859,7 +2017,7 @@ def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> VectorEnv:
         return wrap(make_env(args))
 
     makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
-    vector_env = gym.vector.AsyncVectorEnv if args.async_envs else gym.vector.SyncVectorEnv
+    vector_env = AsyncVectorEnv if args.async_envs else SyncVectorEnv
     return vector_env(makers, autoreset_mode="SameStep")
 
 

@@ -10,7 +10,7 @@ import dice_sac
 import ppo_b_atari
 import ppo_discrete
 import toy_envs
-from helpers import VECTOR, each, having, saved, tiny, train
+from helpers import VECTOR, each, having, saved, train
 
 REFUSED = {
     "signs": r"Discrete\(2\).* -1",
@@ -177,14 +177,6 @@ def test_flattening_an_image_is_pointed_out(script, capsys):
     for name, count in ("image", 1), ("matrix", 0):
         train(script, kwargs={"observations": name})
         assert capsys.readouterr().out.count("examples/pixels.py") == count
-
-
-@each(VECTOR)
-def test_learn_refuses_environments_that_restart_a_step_late(script):
-    args = script.Args(**tiny(script))
-    envs = gym.vector.SyncVectorEnv([lambda: script.make_env(args)] * 2)
-    with pytest.raises(script.RunError, match="vectorise"):
-        next(script.learn(script.Agent(script.make_env(args), args), envs, args))
 
 
 @pytest.mark.parametrize("mask", [["left", "right"], []], ids=str)
