@@ -1,4 +1,4 @@
-"""Our scripts against Stable-Baselines3 (SB3) and its JAX version (SBX), at equal settings.
+"""Our scripts against Stable-Baselines3 (SB3), SBX (its JAX twin) and rsl_rl, at equal settings.
 
     make bench
 
@@ -27,7 +27,7 @@ from benchmarks.studies import ROOT, flags
 @dataclass(frozen=True)
 class Contender:
     label: str
-    program: str  # One of our scripts, SB3 or SBX.
+    program: str  # One of our scripts, or a peer.
     changes: dict[str, Any] = field(default_factory=dict)
     environments_only: bool = False
     cores: int | None = None  # Default: one for each thread.
@@ -39,6 +39,7 @@ def ppo(num_envs: int, num_steps: int, epochs: int, minibatches: int) -> dict[st
     return dict(zip(names, (num_envs, num_steps, epochs, minibatches), strict=True))
 
 
+_PEERS = "SB3", "SBX", "rsl_rl"
 SB3, SBX = Contender("SB3", "SB3"), Contender("SBX", "SBX")
 MLP = {"threads": 1, "hidden_size": 64, "norm_obs": True}
 ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantages once a rollout.
@@ -51,6 +52,9 @@ SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  
 MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
 
 TWO = {"workers": 2}
+_TEN_TIMES = {"num_envs": 10_240, "total_timesteps": 4 * 10_240 * 24}
+_POINTS = "benchmarks.batched_simulator:Points-v0"
+_BATCHED = MLP | ppo(1024, 24, 5, 4) | {"env_id": _POINTS, "total_timesteps": 16 * 1024 * 24}
 
 
 def on_two_cores(env_id: str, rollouts: int, *others: Contender) -> Any:
@@ -85,6 +89,23 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER | PLAIN),
             Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER | PLAIN),
             Contender("environments alone", "ppo_continuous", environments_only=True),
+        ],
+    ),
+    "batched": (
+        _BATCHED,
+        [
+            Contender("rsl_rl", "rsl_rl"),
+            SB3,
+            Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
+            Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER | PLAIN),
+        ],
+    ),
+    "larger-batch": (
+        _BATCHED | ONCE | PLAIN,
+        [
+            Contender("1024 copies", "ppo_continuous"),
+            Contender("10,240 copies", "ppo_continuous", _TEN_TIMES),
+            Contender("the same, 40 minibatches", "ppo_continuous", _TEN_TIMES | {"num_minibatches": 40}),
         ],
     ),
     "pong": (
@@ -167,11 +188,12 @@ def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
     ):  # An older script may lack a flag, and then does without the feature.
         source = (contender.root / f"{contender.program}.py").read_text("utf-8")
         settings = {name: x for name, x in settings.items() if name not in PLAIN or name in source}
-    ours = contender.program not in ("SB3", "SBX") and not contender.environments_only
+    ours = contender.program not in _PEERS and not contender.environments_only
     if ours:
         words = [contender.program, *flags(settings), "--device", "cpu", "--run-dir", "run"]
     else:
-        words = ["benchmarks.peers", contender.program, json.dumps(settings)]
+        timer = "batched_peers" if settings["env_id"] == _POINTS else "peers"
+        words = [f"benchmarks.{timer}", contender.program, json.dumps(settings)]
     cores = sorted(os.sched_getaffinity(0))[: contender.cores or settings["threads"]]
     path = os.pathsep.join(map(str, [contender.root, ROOT]))
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
@@ -224,7 +246,7 @@ def race(workload: str, rounds: int, beside: Path | None = None) -> str:
     settings, contenders = WORKLOADS[workload]
     if not torch.cpu._is_avx512_bf16_supported():  # Then float32 is the default anyway.
         contenders = [x for x in contenders if "precision" not in x.changes]
-    ours = [x for x in contenders if x.program not in ("SB3", "SBX") and not x.environments_only]
+    ours = [x for x in contenders if x.program not in _PEERS and not x.environments_only]
     ours = [x for x in ours if "workers" not in x.changes]  # Older scripts have no such flag.
     twins = {x.label: replace(x, label=f"beside {x.label}", root=beside) for x in ours if beside}
     contenders = [y for x in contenders for y in (x, twins.get(x.label)) if y]
@@ -234,7 +256,7 @@ def race(workload: str, rounds: int, beside: Path | None = None) -> str:
             results[contender.label].append(measure(contender, settings))
             print(workload, contender.label, results[contender.label][-1], file=sys.stderr)
 
-    baselines = [x.label for x in contenders if x is contenders[0] or x.program in ("SB3", "SBX")]
+    baselines = [x.label for x in contenders if x is contenders[0] or x.program in _PEERS]
     rows = []
     for label, runs in results.items():
         if label.startswith("beside "):
