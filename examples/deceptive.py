@@ -1,14 +1,19 @@
-"""What diversity is for: tasks in which a small prize nearby hides a large one far away.
+"""A claim and its controls: is it diversity that finds a large prize, hidden behind a small one?
 
+    pip install -r requirements.txt matplotlib
     python examples/deceptive.py --layouts corridor:2:30 --seeds 4
-    python examples/deceptive.py --layouts corridor:3:12 maze:2:8 --out paths.png
+    python examples/deceptive.py --layouts trap:2:30 maze:2:8 --out paths.png --counts counts.jsonl
 
-Six methods get the same number of steps. A seed counts for a method if, after training, one of its
-agents walks to the far prize by its likeliest actions. The figure shows every agent's walk.
+Every method gets the same number of steps. A seed counts for a method if, after training, one of
+its agents walks to the far prize by its likeliest actions. The figure shows every agent's walk.
+
+Three controls each take away one explanation of a win by DiCE. The lone agent has no team to differ
+from, the distance bonus compares no policies, and in a trap the small prize ends no episode.
 """
 
 import io
 import itertools
+import json
 import os
 import re
 import sys
@@ -19,6 +24,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -27,17 +33,21 @@ import tyro
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-import dice_ppo
-import ppo_continuous
-
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # For a clone that is not installed.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "lessons"))  # They are never installed.
 import tnb
 
-SMALL, LARGE = 1.0, 10.0  # The prizes. Either ends the episode, and nothing else pays.
+import dice_ppo
+import ppo_continuous
+
+SMALL, LARGE = 1.0, 10.0  # The prizes. Nothing else pays.
 
 
 class Corridor(gym.Env):
-    """Start at 0 and move by the action. The small prize is at -near, and the large at +far."""
+    """Start at 0 and move by the action, to the small prize at -near or the large one at +far.
+
+    Either prize ends the episode.
+    """
 
     dimensions = 1
 
@@ -67,6 +77,16 @@ class Corridor(gym.Env):
         return self.place[0] >= self.far
 
 
+class _Trap(Corridor):
+    """A corridor whose small prize pays once, and then holds the agent until the time limit."""
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        if self.place[0] <= -self.near:
+            return np.array(self.place, np.float32), 0.0, False, False, {}
+        obs, reward, _, truncated, info = super().step(action)
+        return obs, reward, reward == LARGE, truncated, info
+
+
 class Maze(Corridor):
     """A T on its side, with passages 2 wide. The small prize is at the foot, at x = -near.
 
@@ -88,7 +108,8 @@ def register(layout: str) -> str:
     shape, near, far = layout.split(":")
     env_id = f"{shape}_{near}_{far}-v0"
     if env_id not in gym.registry:
-        make = partial({"corridor": Corridor, "maze": Maze}[shape], int(near), int(far))
+        kind = {"corridor": Corridor, "trap": _Trap, "maze": Maze}[shape]
+        make = partial(kind, int(near), int(far))
         gym.register(env_id, make, max_episode_steps=int(far) + 15, disable_env_checker=True)
     return env_id
 
@@ -96,6 +117,62 @@ def register(layout: str) -> str:
 # ---- The methods. Each gives its trained agents, as functions from an observation to an action. --
 
 Player = Callable[[np.ndarray], np.ndarray]
+
+# Every setting that bears on learning is named, so that the counts outlast the scripts' defaults.
+_BOTH: dict[str, Any] = {
+    "num_minibatches": 4,
+    "critic_lr_scale": 3.0,
+    "anneal_lr": True,
+    "gamma": 0.995,
+    "norm_obs": True,
+    "norm_reward": True,
+    "ent_coef": 0.0,
+    "bound_coef": 0.1,
+    "vf_coef": 0.5,
+    "clip_vloss": False,
+    "vf_clip_coef": 0.2,
+    "hidden_size": 64,
+    "activation": "tanh",
+    "norm_critic": True,
+    "init_noise": 1.3,
+    "init_log_std": None,
+}
+_PPO = _BOTH | {
+    "num_envs": 16,
+    "num_steps": 64,
+    "update_epochs": 10,
+    "max_kl": 0.02,
+    "learning_rate": 4e-4,
+    "std_lr_scale": 2.0,
+    "max_grad_norm": 0.5,
+    "gae_lambda": 0.82,
+    "recompute_adv": True,
+    "norm_adv": True,
+    "objective": "clip",
+    "clip_coef": 0.2,
+    "kl_target": 0.01,
+}
+_DICE = _BOTH | {
+    "num_agents": 5,
+    "num_envs": 20,
+    "num_steps": 50,
+    "update_epochs": 5,
+    "learning_rate": 7e-4,
+    "max_grad_norm": 10.0,
+    "gae_lambda": 0.9,
+    "norm_adv": False,
+    "collaborate": True,
+    "diversity": True,
+    "diversity_weight": 0.7,
+    "two_side_clip": True,
+    "delayed_update": True,
+    "tau": 0.005,
+    "diversity_value_network": False,
+    "center_diversity": False,
+    "clip_coef": 0.3,
+    "kl_coef": 1.0,
+    "kl_target": 0.03,
+}
 
 
 def train_script(script: Any, **settings: Any) -> Any:
@@ -122,8 +199,23 @@ def train_dice(**settings: Any) -> list[Player]:
     return [partial(act, k) for k in range(team.size)]
 
 
+def _train_for_distance(distance_bonus: float, **settings: Any) -> list[Player]:
+    """DiCE, paid for being far from the usual states in place of acting unlike the team."""
+    judge_diversity = dice_ppo.judge_diversity
+
+    def judge(team: dice_ppo.Team, samples: dice_ppo.Samples, args: dice_ppo.Args) -> Any:
+        reward = distance_bonus * samples.obs.square().mean(-1)  # Normalised, so 0 is the usual.
+        zero = torch.zeros_like(reward)
+        columns = reward, zero, zero, samples.terminated, samples.ended
+        total = dice_ppo.gae_by_row(columns, 1, args)  # The discounted sum, as for diversity.
+        return judge_diversity(team, samples, args)._replace(diversity=reward, diversity_adv=total)
+
+    with patch.object(dice_ppo, "judge_diversity", judge):
+        return train_dice(**settings)
+
+
 def train_tnb(env_id: str, seed: int, total_timesteps: int) -> list[Player]:
-    """As the lesson's `train`, which keeps its agents to itself."""
+    """The lesson's agents. Untuned, and with half the steps each, they are no fair rival."""
     count, agents = tnb.Args.num_agents, list[tnb.Agent]()
     torch.manual_seed(seed)
     for k in range(count):
@@ -138,12 +230,16 @@ def train_tnb(env_id: str, seed: int, total_timesteps: int) -> list[Player]:
 
 
 def methods(ent_coef: float) -> dict[str, Callable[..., list[Player]]]:
+    ppo, dice = partial(train_ppo, **_PPO), partial(train_dice, **_DICE)
+    keen = _DICE | {"diversity_weight": 1.5}
     return {
-        "PPO": train_ppo,
-        "PPO + entropy": partial(train_ppo, ent_coef=ent_coef),
-        "DiCE, no diversity": partial(train_dice, diversity=False),
-        "DiCE": train_dice,
-        "DiCE, weight 1.5": partial(train_dice, diversity_weight=1.5),
+        "PPO": ppo,
+        "PPO + entropy": partial(ppo, ent_coef=ent_coef),
+        "DiCE, no diversity": partial(dice, diversity=False),
+        "DiCE": dice,
+        "DiCE, weight 1.5": partial(train_dice, **keen),
+        "Lone agent": partial(train_dice, **keen | {"num_agents": 1}),
+        "Distance bonus": partial(_train_for_distance, distance_bonus=0.001, **keen),
         "TNB": train_tnb,
     }
 
@@ -157,12 +253,13 @@ class Walk(NamedTuple):
 
 
 def walk(player: Player, env: gym.Env) -> Walk:
-    places = [env.reset()[0]]
+    places, prize = [env.reset()[0]], 0.0
     while True:
         place, reward, terminated, truncated, _ = env.step(player(places[-1]))
         places.append(place)
+        prize += float(reward)
         if terminated or truncated:
-            return Walk(np.array(places), float(reward))
+            return Walk(np.array(places), prize)
 
 
 def trial(layout: str, train: Callable[..., list[Player]], seed: int, steps: int) -> list[Walk]:
@@ -206,34 +303,32 @@ def draw(results: dict[str, dict[str, list[list[Walk]]]]) -> Figure:
 
 
 def main(
-    layouts: tuple[str, ...] = (
-        "corridor:2:10",
-        "corridor:1:14",
-        "corridor:2:20",
-        "corridor:2:30",
-        "maze:2:12",
-        "maze:2:16",
-    ),
-    seeds: int = 20,
+    layouts: tuple[str, ...] = ("corridor:2:30", "trap:2:30", "maze:2:16"),
+    seeds: int = 10,
     first_seed: int = 1,
     total_timesteps: int = 40_960,
     ent_coef: float = 0.05,
     workers: int = os.cpu_count() or 1,
     out: Path = Path("deceptive.png"),
+    *,
+    only: tuple[str, ...] = (),
+    counts: Path | None = None,
 ) -> None:
     """Count, for each method, the seeds on which it finds the far prize.
 
     Args:
-        layouts: Each is corridor:NEAR:FAR or maze:NEAR:FAR, with the prizes' distances in steps.
+        layouts: Each is SHAPE:NEAR:FAR: corridor, trap or maze, and the prizes' distances in steps.
         seeds: How many seeds each method gets.
         first_seed: The first of them. To tune, use seeds that you will not report.
         total_timesteps: Steps of one trial, for all of a method's agents together.
         ent_coef: The bonus of "PPO + entropy".
         workers: How many trials run at once.
         out: The file for the figure. It is replaced.
+        only: The methods to run, such as PPO "Lone agent". Default: all but TNB.
+        counts: A file for the counts, with each agent's prize and the settings. It is replaced.
     """
     for layout in layouts:
-        match = re.fullmatch(r"(corridor|maze):(\d+):(\d+)", layout)
+        match = re.fullmatch(r"(corridor|trap|maze):(\d+):(\d+)", layout)
         if not match or not 0 < int(match[2]) < int(match[3]):
             sys.exit(f"error: {layout} must be like maze:2:8 or corridor:2:10, with NEAR < FAR.")
     if min(len(layouts), seeds, workers) < 1 or min(first_seed, ent_coef) < 0:
@@ -242,15 +337,28 @@ def main(
         sys.exit("error: --total-timesteps must be 2048 or more, for every agent to get a rollout.")
     if out.suffix not in (".png", ".svg", ".pdf") or not out.expanduser().parent.is_dir():
         sys.exit(f"error: --out {out} must be a .png, .svg or .pdf, in a folder that exists.")
+    if counts and (counts.suffix != ".jsonl" or not counts.expanduser().parent.is_dir()):
+        sys.exit(f"error: --counts {counts} must be a .jsonl, in a folder that exists.")
+    known = methods(ent_coef)
+    if set(only) - set(known):
+        sys.exit(f"error: --only takes these methods: {', '.join(map(repr, known))}.")
+    chosen = {name: known[name] for name in only or known if only or name != "TNB"}
 
     results: dict[str, dict[str, list[list[Walk]]]] = {layout: {} for layout in layouts}
-    numbers = range(first_seed, first_seed + seeds)
+    numbers, lines = range(first_seed, first_seed + seeds), []
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        for layout, (method, train) in itertools.product(results, methods(ent_coef).items()):
+        for layout, (method, train) in itertools.product(results, chosen.items()):
             trials = pool.map(partial(trial, layout, train, steps=total_timesteps), numbers)
             results[layout][method] = list(tqdm(trials, total=seeds, leave=False, disable=None))
             found = count_found(results[layout][method])
             print(f"{layout:<15} {method:<19} far prize on {found} of {seeds} seeds", flush=True)
+            if counts:
+                row = {"layout": layout, "method": method, "found": found, "seeds": list(numbers)}
+                row["prizes"] = [[x.prize for x in walks] for walks in results[layout][method]]
+                settings = getattr(train, "keywords", {})
+                row["settings"] = {"total_timesteps": total_timesteps, **settings}
+                lines.append(json.dumps(row) + "\n")
+                counts.expanduser().write_text("".join(lines))
     draw(results).savefig(out.expanduser())
     print(f"The walks are in {out}")
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import json
 import re
 import shlex
 import signal
@@ -22,6 +23,7 @@ import dice_sac
 import ppo_continuous
 import ppo_discrete
 import toy_envs
+from benchmarks.studies import INCIDENTAL
 from examples import deceptive, export_policy, fine_tune, pixels, tune_with_optuna
 from helpers import ROOT, each, run_python, same_state, saved, train
 
@@ -335,6 +337,8 @@ def scripted(*moves):
     ("layout", "moves", "end", "steps", "prize"),
     [
         ("corridor:2:10", [-1], [-2], 2, 1),
+        ("trap:2:10", [-1, -1, 1], [-2], 25, 1),
+        ("trap:2:10", [-1, 1], [10], 12, 10),
         ("corridor:2:10", [1], [10], 10, 10),
         ("corridor:3:7", [0.25], [5.5], 22, 0),
         ("maze:2:8", [(-1, 1)], [-2, 1], 2, 1),
@@ -354,7 +358,9 @@ def test_a_seed_counts_once_if_any_of_its_agents_finds_the_large_prize():
     assert deceptive.count_found(trials) == 2
 
 
-@pytest.mark.parametrize(("method", "agents"), [("PPO", 1), ("DiCE", 5), ("TNB", 2)])
+@pytest.mark.parametrize(
+    ("method", "agents"), [("PPO", 1), ("DiCE", 5), ("Lone agent", 1), ("TNB", 2)]
+)
 def test_methods_share_a_budget_and_each_agent_walks(method, agents, monkeypatch):
     step, steps = deceptive.Corridor.step, itertools.count()
     monkeypatch.setattr(deceptive.Corridor, "step", lambda *x: (next(steps), step(*x))[1])
@@ -363,13 +369,45 @@ def test_methods_share_a_budget_and_each_agent_walks(method, agents, monkeypatch
     assert len({x.places.tobytes() for x in walks}) == len(walks) == agents
 
 
-def test_deceptive_counts_and_draws():
+def test_the_distance_bonus_takes_the_place_of_diversity_and_then_gives_it_back(monkeypatch):
+    judge, batches = dice_ppo.judge_diversity, []
+    monkeypatch.setattr(dice_ppo, "update", lambda *x: batches.append(x[3]) or torch.zeros(5))
+    deceptive.trial("corridor:1:10", deceptive.methods(0)["Distance bonus"], seed=1, steps=1000)
+    batch = batches[0]
+    assert torch.allclose(batch.diversity, 0.001 * batch.obs[..., 0] ** 2)
+    # In the first environment's 50 steps, the return goes on except where an episode ends.
+    later = (batch.diversity_adv - batch.diversity)[0, :49]
+    goes_on = batch.obs[0, 1:50, 0] != 0
+    assert torch.allclose(later, 0.995 * batch.diversity_adv[0, 1:50] * goes_on, atol=1e-6)
+    assert not goes_on.all() and dice_ppo.judge_diversity is judge
+
+
+@pytest.mark.parametrize(("method", "script"), [("PPO", ppo_continuous), ("DiCE", dice_ppo)])
+def test_deceptive_leaves_no_setting_to_the_scripts_defaults(method, script):
+    given = {"env_id", "env_kwargs", "seed", "total_timesteps"} | INCIDENTAL
+    assert set(deceptive.methods(0)[method].keywords) == set(vars(script.Args())) - given
+
+
+def test_the_stored_counts_are_of_the_examples_settings():
+    methods = deceptive.methods(0.05)
+    lines = (ROOT / "benchmarks/deceptive-counts.jsonl").read_text().splitlines()
+    assert {json.loads(line)["method"] for line in lines} == set(methods) - {"TNB"}
+    for row in map(json.loads, lines):
+        wanted = {"total_timesteps": 40_960} | methods[row["method"]].keywords
+        older = (ppo_continuous if "PPO" in row["method"] else dice_ppo)._FORMAT_1_SETTINGS
+        assert wanted == {name: (older | row["settings"])[name] for name in wanted}
+        assert row["found"] == sum(deceptive.LARGE in prizes for prizes in row["prizes"])
+
+
+def test_deceptive_counts_and_draws_with_nothing_installed():
     words = "--seeds", 1, "--total-timesteps", 2048, "--workers", 1, "--out", "walks.png"
-    words += "--layouts", "corridor:2:10", "maze:2:10"
-    installed = {"PYTHONPATH": str(ROOT)}
-    code, output = run_python(ROOT / "examples/deceptive.py", *words, env=installed)
-    assert code == 0 and len(re.findall(r"far prize on [01] of 1 seeds", output)) == 12, output
-    assert Path("walks.png").read_bytes().startswith(b"\x89PNG")
+    words += "--layouts", "trap:2:10", "maze:2:10", "--counts", "counts.jsonl"
+    code, output = run_python(ROOT / "examples/deceptive.py", *words, env={"PYTHONPATH": None})
+    assert code == 0 and Path("walks.png").read_bytes().startswith(b"\x89PNG"), output
+    rows = list(map(json.loads, Path("counts.jsonl").read_text().splitlines()))
+    assert [str(x["found"]) for x in rows] == re.findall(r"far prize on (\d) of 1 seeds", output)
+    assert [len(x["prizes"][0]) for x in rows] == [1, 1, 5, 5, 5, 1, 5] * 2
+    assert rows[-1]["settings"]["diversity_weight"] == 1.5
 
 
 @pytest.mark.parametrize(
@@ -380,6 +418,8 @@ def test_deceptive_counts_and_draws():
         ({"seeds": 0}, "a seed"),
         ({"total_timesteps": 100}, "2048 or more"),
         ({"out": Path("missing/walks.png")}, "folder that exists"),
+        ({"counts": Path("counts.csv")}, "must be a .jsonl"),
+        ({"only": ("PPO", "SAC")}, "'Lone agent'"),
     ],
 )
 def test_deceptive_refuses_before_it_trains(flags, message):
