@@ -203,15 +203,13 @@ def _describe(choice: _Choice) -> str:
 # ---- From the runs to a verdict ------------------------------------------------------------------
 
 
-def _verdict(name: str, runs: list[Summary], base: str, base_runs: list[Summary]) -> str:
+def _verdict(
+    name: str, runs: list[Summary], base: str, base_runs: list[Summary], by_last_tenth: bool = False
+) -> str:
     """A method against a baseline, by Welch's 95% interval for the difference of their means."""
-    metric = "`reward_100`"
-    new, old = (np.array([run["reward_100"] for run in x], float) for x in (runs, base_runs))
-    if any(len(run.get("agents", ())) > 1 for run in runs + base_runs):
-        # A team's reward_100 is that of its best agent, and lags.
-        ends, base_ends = report._ends(runs), report._ends(base_runs)
-        if ends is not None and base_ends is not None:
-            metric, new, old = "the last tenth's return", ends, base_ends
+    both = [runs, base_runs]
+    by_last_tenth, (new, old) = report._scores(both, by_last_tenth or report._has_team(both))
+    metric = "the last tenth's return" if by_last_tenth else "`reward_100`"
     name, base = _verbatim(name), _verbatim(base)
     scores = f"{metric} is {number(new.mean())} against {number(old.mean())}"
     seeds = f"{len(new)} and {len(old)} seeds"
@@ -224,7 +222,7 @@ def _verdict(name: str, runs: list[Summary], base: str, base_runs: list[Summary]
         f"{scores}, and the difference is {number(gain - margin)} to {number(gain + margin)} "
         f"(95% interval, {seeds})."
     )
-    if abs(gain) <= margin or np.isclose(new.mean(), old.mean(), rtol=1e-9, atol=0):
+    if not report._side(new, old):
         return f"{name} against {base}: too close to tell. {evidence}"
     return f"{name} is {'better' if gain > 0 else 'worse'} than {base}: {evidence}"
 

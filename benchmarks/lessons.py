@@ -3,7 +3,7 @@
     python -m benchmarks.lessons
     python -m benchmarks.lessons --rerun 3_ppo trpo
 
-Runs go one at a time into benchmarks/lesson-results, and one that is already there is kept.
+Runs go one at a time into benchmarks/lesson-results/lessons.jsonl, and one that is there is kept.
 """
 
 import importlib
@@ -21,6 +21,8 @@ import torch
 import tyro
 from matplotlib.figure import Figure
 
+from benchmarks._store import _add, _lines
+
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks/lesson-results"
 FIGURES = ROOT / "docs/figures"
@@ -37,12 +39,25 @@ class Entry(NamedTuple):
     env_id: str
 
     def path(self, seed: int) -> Path:
+        """Where a run may have a file of its own, which then goes before its line."""
         return RESULTS / f"{self.lesson}_{self.env_id}_{seed}.json"
+
+    def _stored(self, seed: int) -> dict[str, Any]:
+        """A stored run, or nothing."""
+        if self.path(seed).exists():
+            return json.loads(self.path(seed).read_text())
+        runs = map(json.loads, _lines(RESULTS / "lessons.jsonl"))
+        return next((run for run in runs if run.pop("name") == self.path(seed).stem), {})
+
+    def _store(self, seed: int, result: dict[str, Any]) -> None:
+        name = self.path(seed).stem
+        _add(RESULTS / "lessons.jsonl", name, result, lambda old: old and old["name"] == name)
+        self.path(seed).unlink(missing_ok=True)
 
     def runs(self) -> list[dict[str, Any]]:
         """The stored runs of all the seeds, or none while any is missing."""
-        paths = [self.path(seed) for seed in SEEDS]
-        return [json.loads(x.read_text()) for x in paths] if all(map(Path.exists, paths)) else []
+        runs = [self._stored(seed) for seed in SEEDS]
+        return runs if all(runs) else []
 
 
 ENTRIES = [
@@ -158,9 +173,9 @@ def main(rerun: tuple[str, ...] = ()) -> None:
     RESULTS.mkdir(exist_ok=True)
     for entry in ENTRIES:
         for seed in SEEDS:
-            if entry.lesson in rerun or not entry.path(seed).exists():
+            if entry.lesson in rerun or not entry._stored(seed):
                 result = run(entry, seed)
-                entry.path(seed).write_text(json.dumps(result) + "\n")
+                entry._store(seed, result)
                 print(
                     f"{entry.lesson} on {entry.env_id}, seed {seed}: {result['score']}", flush=True
                 )

@@ -152,6 +152,27 @@ def last_tenth(runs: list[Summary]) -> str:
     return number(means.mean()) + spread
 
 
+def _scores(methods: list[list[Summary]], by_last_tenth: bool) -> tuple[bool, list[np.ndarray]]:
+    """Whether the last tenth is used, which needs an episode in it, and each method's scores."""
+    ends = [x for runs in methods if (x := _ends(runs)) is not None] if by_last_tenth else []
+    if len(ends) == len(methods):
+        return True, ends
+    return False, [np.array([run["reward_100"] for run in runs], float) for runs in methods]
+
+
+def _has_team(methods: list[list[Summary]]) -> bool:
+    """A team's `reward_100` is its best agent's, and lags, so it is no score to compare by."""
+    return any(len(run.get("agents", ())) > 1 for runs in methods for run in runs)
+
+
+def _over_all(run: Summary) -> float:
+    """The mean return of all of a run's episodes, whichever agent played them."""
+    played = [x for x in run.get("agents", ()) if x.get("episodes")]
+    if len(played) < 2:
+        return run["reward_all"]
+    return sum(x["reward_all"] * x["episodes"] for x in played) / sum(x["episodes"] for x in played)
+
+
 def score_table(groups: Groups) -> str:
     rows = []
     for task, methods in groups.items():
@@ -164,6 +185,8 @@ def score_table(groups: Groups) -> str:
             if all(run.get("mean_reward_100") is not None for run in runs):
                 recent += f" (team {number(mean(runs, 'mean_reward_100'))})"
             overall = number(mean(runs, "reward_all"))
+            if _has_team([runs]):
+                overall += f" (team {number(np.mean([_over_all(run) for run in runs]).item())})"
             names = _verbatim(task), _verbatim(method)
             rows.append([*names, steps, recent, seeds, overall, last_tenth(runs)])
     scores = ["`reward_100`", "Each (seed)", "`reward_all`", "Last tenth"]
@@ -182,6 +205,14 @@ def _margin(samples: list[np.ndarray], weights: list[float]) -> float:
         return 0.0
     freedom = 1 / ((parts / parts.sum()) ** 2 / [len(x) - 1 for x in samples]).sum()
     return float(stats.t.ppf(0.975, freedom) * np.sqrt(parts.sum()))
+
+
+def _side(new: np.ndarray, old: np.ndarray) -> int:
+    """The rule of every verdict: 1 if the new scores are better, -1 if worse, 0 if too close."""
+    if min(len(new), len(old)) < 2 or np.isclose(new.mean(), old.mean(), rtol=1e-9, atol=0):
+        return 0
+    gain = new.mean() - old.mean()
+    return int(np.sign(gain)) if abs(gain) > _margin([new, old], [1, -1]) else 0
 
 
 def _bounds(tasks: list[np.ndarray]) -> tuple[float, float]:
@@ -216,24 +247,28 @@ def comparison_table(groups: Groups) -> str:
     if len(names) < 2 or not shared:
         return ""
 
-    def wins(name: str, metric: str) -> str:
-        means = [{other: mean(runs, metric) for other, runs in task.items()} for task in shared]
-        return str(sum(all(x[name] > x[other] for other in x if other != name) for x in means))
+    cells = [task[name] for task in shared for name in names]
+    by_last_tenth, scores = _scores(cells, _has_team(cells))
+    metric = "the last tenth's return" if by_last_tenth else "`reward_100`"
+    over_all = [np.array([_over_all(run) for run in runs]) for runs in cells]
 
-    def scaled(name: str, task: dict[str, list[Summary]]) -> np.ndarray:
-        scores = [run["reward_100"] for runs in task.values() for run in runs]
-        own = np.array([run["reward_100"] for run in task[name]])
-        return (own - min(scores)) / (np.ptp(scores) or 1)
+    def wins(i: int, values: list[np.ndarray]) -> str:
+        means = np.reshape([x.mean() for x in values], (len(shared), len(names)))
+        return str((means[:, i] > np.delete(means, i, 1).max(1)).sum())
+
+    def scaled(i: int, first: int) -> np.ndarray:
+        everyone = np.concatenate(scores[first : first + len(names)])
+        return (scores[first + i] - everyone.min()) / (np.ptp(everyone) or 1)
 
     rows = []
-    for name in names:
-        tasks = [scaled(name, task) for task in shared]
-        won = wins(name, "reward_100"), wins(name, "reward_all")
+    for i, name in enumerate(names):
+        tasks = [scaled(i, first) for first in range(0, len(cells), len(names))]
+        won = wins(i, scores), wins(i, over_all)
         rows.append([_verbatim(name), *won, f"{interquartile_mean(*tasks):.2f}", interval(tasks)])
-    header = ["Method", "Won on `reward_100`", "Won on `reward_all`", "IQM", "95% interval"]
+    header = ["Method", f"Won on {metric}", "Won on `reward_all`", "IQM", "95% interval"]
     return (
         f"Tasks that all methods have run: {len(shared)}. IQM is the interquartile mean of "
-        "`reward_100`, with each task's worst run scaled to 0 and its best to 1.\n\n"
+        f"{metric}, with each task's worst run scaled to 0 and its best to 1.\n\n"
         + markdown(header, rows)
     )
 

@@ -7,11 +7,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks._store import _lines, _parse
+
 ROOT = Path(__file__).parent.parent
 SUMMARIES = ROOT / "benchmarks/results"
 # Settings that choose where and how fast a run happens, and not what it is.
 INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "workers", "agent"}
 _SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
+_EARLIER = "-earlier"  # Ends the name of a variant whose namesake has moved on to new defaults.
 
 
 def _older_settings(script: str) -> dict[str, Any]:
@@ -79,9 +82,20 @@ class Job:
         return all(held.get(name) == x for name, x in wanted.items())
 
     def summary(self, summaries: Path = SUMMARIES) -> dict[str, Any] | None:
-        """The stored summary of this run, unless there is none or it is out of date."""
-        summary = _read_json(summaries / f"{self.name}.json")
-        return summary if _is_result(summary) and self.matches(summary) else None
+        """The stored summary of this run, unless there is none or it is out of date.
+
+        A file of its own is found by its name, and a line of SCRIPT.jsonl by its settings alone.
+        """
+        names = self.name, self.name.replace(f"{_EARLIER}/", "/")
+        runs = [_read_json(summaries / f"{name}.json") for name in dict.fromkeys(names)]
+        task = json.dumps(self.settings.get("env_id")).encode()  # Spares parsing most lines.
+        runs += [_parse(x) for x in _lines(summaries / f"{self.script}.jsonl") if task in x]
+        own = filter(self._made, runs)
+        return max(own, key=lambda run: bool(run.get("finished")), default=None)
+
+    def _made(self, content: Any) -> bool:
+        """Whether some JSON is a result of this job."""
+        return _is_result(content) and self.matches(content)
 
     def _program(self) -> _Program:
         return _Program(ROOT / f"{self.script}.py", flags(self.settings))
@@ -255,7 +269,7 @@ def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> 
     return cross("dice_ppo", {"paper": settings}, mujoco(tasks))
 
 
-STUDIES: dict[str, list[Job]] = {
+_AS_WRITTEN: dict[str, list[Job]] = {
     # The scores that each script is held to.
     "ppo": [
         *cross("ppo_discrete", DEFAULT, ["CartPole-v1", "Acrobot-v1"]),
@@ -325,3 +339,27 @@ STUDIES: dict[str, list[Job]] = {
     ],
     "full-dice-sac": cross("dice_sac", each_with(SAC_MODES, "paper", **SAC_PAPER), DICE_TASKS),
 }
+
+# When a default changes, its old value goes here, as in "dice_ppo": {"learning_rate": 0.0007}. So
+# does the value of a new setting that gives the old behaviour. The studies then keep them as flags,
+# and with them their stored runs and their verdicts...
+_EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {}
+# ...all but these, which follow the scripts, and have to be run again.
+_FOLLOW_THE_DEFAULTS = "ppo", "ppo-b", "dice"
+
+
+def _keep_earlier_defaults(studies: dict[str, list[Job]]) -> dict[str, list[Job]]:
+    following = {(x.script, x.variant) for name in _FOLLOW_THE_DEFAULTS for x in studies[name]}
+
+    def keep(job: Job) -> Job:
+        settings = _EARLIER_DEFAULTS.get(job.script, {}) | job.settings
+        taken = settings != job.settings and (job.script, job.variant) in following
+        return Job(job.script, job.variant + (_EARLIER if taken else ""), settings)
+
+    return {
+        name: jobs if name in _FOLLOW_THE_DEFAULTS else list(map(keep, jobs))
+        for name, jobs in studies.items()
+    }
+
+
+STUDIES: dict[str, list[Job]] = _keep_earlier_defaults(_AS_WRITTEN)

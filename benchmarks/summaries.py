@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks._store import _lines, _parse
 from benchmarks.studies import INCIDENTAL, _is_result, _read_json
 
 RETURN = "charts/episodic_return"
@@ -48,16 +50,31 @@ def _identity(run: dict[str, Any]) -> str:
     return json.dumps([outcome, settings], sort_keys=True)
 
 
-def _find(folders: list[Path]) -> tuple[dict[Path, dict[str, Any]], list[str]]:
-    """Each run once, by the place where it was first met, and a note on each file passed over."""
+def _contents(folders: list[Path]) -> Iterator[tuple[Path, Any]]:
+    """Each JSON file, and each line of a .jsonl file as FILE:NUMBER, with what it holds."""
     paths: dict[Path, Path] = {}
     for folder in folders:
-        for path in [folder] if folder.is_file() else sorted(folder.rglob("*.json")):
+        below = sorted(folder.rglob("*.json")) + sorted(folder.rglob("*.jsonl"))
+        for path in [folder] if folder.is_file() else below:
             if path.is_file():
                 paths.setdefault(path.resolve(), path)
-    found, notes, seen, repeats = {}, [], set(), 0
     for path in paths.values():
-        content = _read_json(path)
+        if path.suffix != ".jsonl":
+            yield path, _read_json(path)
+            continue
+        try:
+            lines = _lines(path)
+        except OSError:
+            yield path, None
+            continue
+        for number, line in enumerate(lines, 1):
+            yield Path(f"{path}:{number}"), _parse(line)
+
+
+def _find(folders: list[Path]) -> tuple[dict[Path, dict[str, Any]], list[str]]:
+    """Each run once, by the place where it was first met, and a note on each file passed over."""
+    found, notes, seen, repeats = {}, [], set(), 0
+    for path, content in _contents(folders):
         if content is None:
             notes.append(f"{path}: cannot be read as JSON")
         elif not _is_result(content):

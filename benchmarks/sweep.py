@@ -23,8 +23,9 @@ from typing import Any
 import tyro
 from tqdm import tqdm
 
+from benchmarks._store import _add
 from benchmarks.studies import STUDIES, SUMMARIES, Job, _is_result, _read_json
-from benchmarks.summaries import write_summary
+from benchmarks.summaries import summarise, write_summary
 
 Outcome = tuple[Job, int, str]  # With the script's exit code and output.
 
@@ -231,6 +232,22 @@ def _progress(jobs: list[Job], runs: Path) -> Iterator[tqdm]:
             counter.join()
 
 
+def _keep(job: Job, folder: Path, summaries: Path) -> None:
+    """Store a run's summary: in its script's file if there is one, or else in a file of its own."""
+    gathered = summaries / f"{job.script}.jsonl"
+    if not gathered.is_file():
+        write_summary(folder, summaries / f"{job.name}.json")
+        return
+    peers = [x for jobs in STUDIES.values() for x in jobs if x.script == job.script]
+
+    def replaces(old: Any) -> bool:
+        """An earlier try goes. So does a namesake at other settings, unless a study rests on it."""
+        namesake = _is_result(old) and old.get("name") == job.name
+        return job._made(old) or (namesake and not any(x.matches(old) for x in peers))
+
+    _add(gathered, job.name, summarise(folder), replaces)
+
+
 def _sweep(
     jobs: list[Job], runs: Path, summaries: Path, workers: int, ray: str | None
 ) -> dict[str, str]:
@@ -244,7 +261,7 @@ def _sweep(
         if _is_result(result) and not job.matches(result):
             failures[job.name] = f"{folder} holds other settings. Move it away."
         elif _is_result(result) and result["finished"]:
-            write_summary(folder, summaries / f"{job.name}.json")
+            _keep(job, folder, summaries)
         else:
             todo.append(job)
     print(f"{len(todo)} of {len(jobs)} runs to do.", flush=True)
@@ -259,7 +276,7 @@ def _sweep(
                 problem = f"exit code {code}" if code else "it wrote no result.json"
                 failures[job.name] = f"{problem} (its output is in {log})\n{_last_words(output)}"
             else:
-                write_summary(folder, summaries / f"{job.name}.json")
+                _keep(job, folder, summaries)
                 log.unlink(missing_ok=True)
             word = "FAILED" if job.name in failures else "done"
             bar.update()

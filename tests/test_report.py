@@ -95,6 +95,34 @@ def test_wins_and_interquartile_mean_worked_values():
     ]
 
 
+def test_a_team_is_ranked_by_the_last_tenth_and_by_all_its_agents():
+    def run(best, end, **more):
+        curves = {RETURN: [[100, end]]}
+        return {"reward_100": best, "reward_all": best, "steps": 100, "curves": curves} | more
+
+    agents = [{"reward_all": 6, "episodes": 1}, {"reward_all": 2, "episodes": 3}]
+    table = report.comparison_table(
+        {"a": {"team": [run(6, 9, agents=agents)], "lone": [run(7, 8)]}}
+    )
+    assert "Won on the last tenth's return" in table and "| team | 1 | 0 | 1.00 |" in table
+    table = report.comparison_table(
+        {"a": {"team": [run(6, 1, agents=agents)], "lone": [run(4, 8)]}}
+    )
+    assert "| lone | 1 | 1 | 1.00 |" in table  # The team's episodes average 3.
+
+
+def test_runs_on_lines_count_as_runs_in_files_do():
+    for seed in 1, 2, 3:
+        store(seed, seed, seed)
+    expected = rows(page())
+    lines = [Path(f"runs/{seed}.json").read_text() for seed in (2, 3)]
+    Path("runs/3.json").unlink()
+    Path("runs/all.jsonl").write_text("\n".join([*lines, "<<<<<<< HEAD", '{"other": 1}', ""]))
+    text = page()
+    assert rows(text) == expected and "all.jsonl:3: cannot be read" in text
+    assert [row[3] for row in rows(page("runs/all.jsonl"))] == ["2.50"]
+
+
 def test_an_unfinished_run_is_left_out_and_named():
     store("whole", 9.82)
     store("broken", 1.33, seed=2, steps=10, finished=False)
