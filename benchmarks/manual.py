@@ -6,23 +6,27 @@ The diagrams come from the scripts' own functions, and the results from benchmar
 README.md gets every seed's score.
 """
 
+import json
 import re
 
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks._labels import _label
+from benchmarks.compare import _verdict
 from benchmarks.report import (
     Groups,
     Summary,
+    _scores,
+    _side,
     comparison_table,
     group,
     last_tenth,
     markdown,
-    number,
     plot,
     score_table,
 )
-from benchmarks.studies import ROOT, STUDIES, SUMMARIES
+from benchmarks.studies import _EARLIER, ROOT, STUDIES, SUMMARIES, Job, flags
 from benchmarks.summaries import RETURN
 from dice_ppo import fuse_gradients, two_side_clip
 from ppo_b_mujoco import barrier_objective, clipped_objective, root_distance
@@ -30,10 +34,10 @@ from ppo_b_mujoco import barrier_objective, clipped_objective, root_distance
 FIGURES = ROOT / "docs/figures"
 RESULTS = ROOT / "docs/results.md"
 _EVERY_SEED = SUMMARIES / "README.md"
+_DICE = ROOT / "docs/dice.md"
+_COUNTS = ROOT / "benchmarks/deceptive-counts.jsonl"  # From examples/deceptive.py --counts.
 DIAGNOSTICS = ["losses/ratio", "losses/entropy", "losses/gradient_cosine"]
-# In these, an agent plays so few episodes that reward_100 spans half its run or more.
-_BY_LAST_TENTH = "dice-ablations", "dice-team-sizes", "dice-sac", "dice-authors-settings"
-TABLE = re.compile(r"<!-- study: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
+TABLE = re.compile(r"<!-- study: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
 def draw_objectives(name: str, labels: list[str]) -> None:
@@ -93,28 +97,53 @@ def stored_runs(study: str) -> Groups:
     return group([run for _, run in found], names)
 
 
-def _reward_100(runs: list[Summary]) -> str:
-    scores = [run["reward_100"] for run in runs]
-    spread = f" ({number(min(scores))} to {number(max(scores))})" if len(runs) > 1 else ""
-    return number(sum(scores) / len(scores)) + spread
+def _labelled(jobs: list[Job]) -> list[tuple[str, Job, Summary]]:
+    """The jobs that have a stored run, each once, under the names that the manual gives them."""
+    found = []
+    for job in {job.name: job for job in jobs}.values():
+        if run := job.summary():
+            newer = job.variant.endswith(_EARLIER) and any(
+                (x.script, x.variant + _EARLIER) == (job.script, job.variant) for x in jobs
+            )
+            found.append((_label(job) + (", earlier defaults" if newer else ""), job, run))
+    return found
 
 
-def _short_table(study: str) -> str:
-    """A score for each task and method, turned so that at most five stand side by side."""
-    groups = stored_runs(study)
-    score, title = _reward_100, "`reward_100`"
-    if study in _BY_LAST_TENTH:
-        score, title = last_tenth, "Last tenth"
-    rows = [[task, name, score(runs)] for task in groups for name, runs in groups[task].items()]
-    methods = list(dict.fromkeys(name for runs in groups.values() for name in runs))
-    if len(rows) < len(methods) * len(groups):  # A grid would have gaps.
-        return markdown(["Task", "Method", title], rows)
-    lines = [[title, *methods]]
-    for task, runs in groups.items():
-        lines.append([task, *(score(runs[name]) for name in methods)])
-    if len(methods) > 4 or len(methods) < len(groups) <= 5:
-        lines = [list(column) for column in zip(*lines, strict=True)]
-    return markdown(lines[0], lines[1:])
+def _groups(jobs: list[Job]) -> Groups:
+    found = _labelled(jobs)
+    return group([run for _, _, run in found], [label for label, _, _ in found])
+
+
+def _cell(methods: dict[str, list[Summary]], name: str, base: str) -> str:
+    """A method's score on a task, with an arrow if it is better or worse than the baseline's."""
+    if name not in methods:
+        return ""
+    side = _side(*_scores([methods[name], methods[base]], True)[1]) if base in methods else 0
+    return last_tenth(methods[name]) + {1: " ↑", 0: "", -1: " ↓"}[side]
+
+
+def _short_table(marker: str) -> str:
+    """The table for a marker such as "A B except C, against ROW", where A, B and C are studies.
+
+    The baseline comes first. Unless the marker names one, it is the first method of all.
+    """
+    studies, _, base = marker.partition(", against ")
+    wanted, _, unwanted = studies.partition(" except ")
+    left_out = {job.name for study in unwanted.split() for job in STUDIES[study]}
+    groups = _groups(
+        [x for name in wanted.split() for x in STUDIES[name] if x.name not in left_out]
+    )
+    names = [name for methods in groups.values() for name in methods]
+    if len(names) == len(groups):  # One method for each task: there is nothing to compare.
+        pairs = zip(groups, names, strict=True)
+        rows = [[task, name, last_tenth(groups[task][name])] for task, name in pairs]
+        return markdown(["Task", "Method", "Last tenth"], rows)
+    base = base or names[0]
+    rows = [
+        [name, *(_cell(methods, name, base) for methods in groups.values())]
+        for name in dict.fromkeys([base, *names])
+    ]
+    return markdown(["Last tenth", *groups], rows)
 
 
 def filled_results() -> str:
@@ -125,20 +154,53 @@ def filled_results() -> str:
     )
 
 
+def _with_counts(page: str) -> str:
+    """A page, with its table of far prizes made afresh from the stored counts."""
+    cells: dict[str, dict[str, str]] = {}
+    for row in map(json.loads, _COUNTS.read_text("utf-8").splitlines()):
+        count = f"{row['found']} of {len(row['seeds'])}"
+        cells.setdefault(row["method"], {})[row["layout"]] = count
+    layouts = list(dict.fromkeys(layout for own in cells.values() for layout in own))
+    rows = [[method, *(own.get(x, "") for x in layouts)] for method, own in cells.items()]
+    table = markdown(["Far prize", *(f"`{x}`" for x in layouts)], rows)
+    return re.sub(r"(?s)(?<=<!-- counts -->\n).*?(?=<!-- end -->)", table + "\n", page)
+
+
 def _stored_studies() -> list[str]:
     return [name for name in STUDIES if not name.startswith("full-") and stored_runs(name)]
 
 
+def _commands(jobs: list[Job]) -> str:
+    """What each of a study's methods is, as a command that lacks only the task and the seed."""
+    rows: dict[tuple[str, str], None] = {}
+    for label, job, _ in _labelled(jobs):
+        settings = {k: x for k, x in job.settings.items() if k not in ("env_id", "seed")}
+        rows[label, f"`{' '.join([f'{job.script}.py', *flags(settings)])}`"] = None
+    return markdown(["Method", "Command"], list(map(list, rows)))
+
+
+def _against_the_first(groups: Groups) -> str:
+    lines = []
+    for task, methods in groups.items():
+        base, *others = methods
+        lines += [
+            f"- On {task}, {_verdict(x, methods[x], base, methods[base], True)}" for x in others
+        ]
+    return "\n".join(lines)
+
+
 def _every_seed() -> str:
-    """A page with each study's full tables and its curves."""
+    """A page with each study's commands, full tables, verdicts and curves."""
     parts = [
         "# Every seed of every study",
         "`python -m benchmarks.manual` writes this page from the summaries beside it. "
-        "[Results](../../docs/results.md) has the method and the verdicts.",
+        "[Results](../../docs/results.md) has the method, and the verdicts on the papers' claims.",
     ]
     for study in _stored_studies():
-        groups, figure = stored_runs(study), f"![Curves](../../docs/figures/study-{study}.png)"
-        parts += [f"## {study}", score_table(groups), comparison_table(groups), figure]
+        groups = _groups(STUDIES[study])
+        parts += [f"## {study}", _commands(STUDIES[study]), score_table(groups)]
+        parts += [comparison_table(groups), _against_the_first(groups)]
+        parts.append(f"![Curves](../../docs/figures/study-{study}.png)")
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -150,10 +212,11 @@ def main() -> None:
     draw_toy_barrier()
     draw_fusion()
     RESULTS.write_text(filled_results(), "utf-8")
+    _DICE.write_text(_with_counts(_DICE.read_text("utf-8")), "utf-8")
     _EVERY_SEED.write_text(_every_seed(), "utf-8")
     for study in _stored_studies():
         tags = DIAGNOSTICS if study == "dice-ablations" else []
-        plot(stored_runs(study), FIGURES / f"study-{study}.png", RETURN, *tags)
+        plot(_groups(STUDIES[study]), FIGURES / f"study-{study}.png", RETURN, *tags)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import tyro
 
 from benchmarks import manual
-from benchmarks.studies import STUDIES, SUMMARIES
+from benchmarks.studies import STUDIES, SUMMARIES, Job, cross
 from helpers import ALL, ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,8 +67,12 @@ def offered_flags():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings}
     assert (
         set(re.findall(r"`(--[a-z][a-z-]*)(?![\w-])", page.read_text())) - offered_flags() == set()
     )
@@ -79,10 +84,62 @@ def test_the_result_tables_are_those_of_the_stored_summaries():
 
 
 def test_every_stored_summary_names_its_code_and_belongs_to_a_study():
-    current = {job.name for jobs in STUDIES.values() for job in jobs if job.summary()}
-    for path in SUMMARIES.rglob("*.json"):
-        assert path.relative_to(SUMMARIES).as_posix().removesuffix(".json") in current
-        assert json.loads(path.read_text()).keys() & {"source", "stored_in_commit"}, path
+    jobs = {job.name: job for jobs in STUDIES.values() for job in jobs}.values()
+    used = {json.dumps(job.summary()) for job in jobs}
+    lines = [x for path in SUMMARIES.glob("*.jsonl") for x in path.read_text().splitlines()]
+    assert len(set(lines)) == len(lines) > 0 and not list(SUMMARIES.rglob("*.json"))
+    for run in map(json.loads, lines):
+        assert run.keys() & {"source", "stored_in_commit"}, run["name"]
+        assert json.dumps(run) in used, f"No study has {run['name']}: delete its line."
+
+
+def test_every_stored_variant_has_a_label_that_no_other_has_on_its_task():
+    for study in manual._stored_studies():
+        meanings = {}
+        for label, job, _ in manual._labelled(STUDIES[study]):
+            assert not label.startswith(job.script), f"Give {job.name} a label."
+            variant = job.script, job.variant
+            assert meanings.setdefault((job.settings["env_id"], label), variant) == variant
+
+
+def test_a_table_has_gaps_and_arrows_and_leaves_out_what_its_marker_says(monkeypatch):
+    scores = {"base": [10, 11, 12], "high": [20, 21, 22], "low": [0, 1, 2], "wide": [13, 14, 40]}
+
+    def summary(job):
+        score = scores[job.variant][job.settings["seed"] - 1]
+        return {"steps": 9, "settings": job.settings, "curves": {manual.RETURN: [[9, score]]}}
+
+    monkeypatch.setattr(Job, "summary", summary)
+    monkeypatch.setitem(STUDIES, "a", cross("x", {name: {} for name in scores}, ["A"]))
+    monkeypatch.setitem(STUDIES, "b", cross("x", {"low": {}}, ["B"]))
+    assert manual._short_table("a b").splitlines()[2:] == [
+        "| x base | 11.0 (10.0 to 12.0) |  |",
+        "| x high | 21.0 (20.0 to 22.0) ↑ |  |",
+        "| x low | 1.00 (0.00 to 2.00) ↓ | 1.00 (0.00 to 2.00) |",
+        "| x wide | 22.3 (13.0 to 40.0) |  |",  # Apart from the baseline's range, but too spread.
+    ]
+    assert manual._short_table("a, against x high").splitlines()[3].endswith("12.0) ↓ |")
+    assert manual._short_table("a b except a").splitlines()[2:] == [
+        "| B | x low | 1.00 (0.00 to 2.00) |"
+    ]
+
+
+def test_the_counts_of_hidden_prizes_are_the_stored_ones():
+    assert manual._with_counts(manual._DICE.read_text()) == manual._DICE.read_text()
+    assert "<!-- counts -->" in manual._DICE.read_text()
+
+
+def test_the_page_of_curves_advises_only_flags_that_its_scripts_have():
+    scripts = {script.SCRIPT: script for script in ALL}
+    sections = (ROOT / "docs/curves.md").read_text().split("\n## ")[1:]
+    assert len(sections) > 1
+    for section in sections:
+        names = re.findall(r"`(\w+)\.py`", section)
+        wanted = {x.replace("-", "_") for x in re.findall(r"`--(?:no-)?([a-z-]+)", section)}
+        assert names and wanted
+        for script in map(scripts.get, names):
+            offered = {x.name for x in fields(script.Args) + fields(script.Command)}
+            assert wanted <= offered, script.SCRIPT
 
 
 def test_the_tutorial_from_start_to_end():

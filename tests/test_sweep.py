@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, field, make_dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 import ppo_discrete
-from benchmarks import compare, sweep
+from benchmarks import compare, lessons, manual, report, studies, sweep
 from benchmarks.studies import STUDIES, Job, flags
 from helpers import ALL, ROOT, launch, tiny
 
@@ -117,6 +118,110 @@ def test_a_damaged_summary_is_made_again():
     sweep.unpack({f"{job(1).name}.json": b""}, Path("summaries"))
     assert sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, None) == 0
     assert job(1).summary(Path("summaries"))["steps"] == 96
+
+
+def finish(job, **changes):
+    """Leave a made-up run in the job's folder, for a sweep to store."""
+    settings = asdict(ppo_discrete.Args(**job.settings))
+    run = {"script": job.script, "steps": 96, "finished": True, "reward_100": 1, "reward_all": 1}
+    result = json.dumps(run | {"settings": settings} | changes).encode()
+    sweep.unpack({"result.json": result}, Path("runs", job.name))
+
+
+def store(*jobs):
+    assert sweep.sweep(list(jobs), Path("runs"), Path("summaries"), 1, None) == 0
+
+
+@pytest.fixture
+def gathered(monkeypatch):
+    """An empty file for all of a script's summaries. Nothing may train."""
+    monkeypatch.setattr(sweep, "launch", lambda *_: pytest.fail("trained"))
+    sweep.unpack({"ppo_discrete.jsonl": b""}, Path("summaries"))
+    return Path("summaries/ppo_discrete.jsonl")
+
+
+def names(path):
+    return [json.loads(line)["name"] for line in path.read_text().splitlines()]
+
+
+def test_sweeps_that_meet_all_add_their_lines_in_order(gathered):
+    jobs = [job(seed) for seed in range(8)]
+    for x in jobs:
+        finish(x)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(store, jobs[::-1] * 2))
+    assert names(gathered) == [x.name for x in jobs] and not list(gathered.parent.rglob("*.json"))
+    assert [x.summary(gathered.parent)["settings"]["seed"] for x in jobs] == list(range(8))
+
+
+def test_a_damaged_line_is_kept_and_an_unfinished_run_is_replaced(gathered):
+    finish(job(1))
+    store(job(1))
+    unfinished = gathered.read_bytes().replace(b'"finished": true', b'"finished": false')
+    damage = b'{"name": "z", "settings": {"env_id": "CartPole-v1\xff'
+    gathered.write_bytes(unfinished + damage)
+    store(job(1))
+    first, last = gathered.read_bytes().splitlines()
+    assert json.loads(first)["finished"] and last == damage
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_run_replaces_its_namesake_unless_a_study_rests_on_that(gathered, monkeypatch, kept):
+    old, renamed, new = job(1, gamma=0.5), job(1, "other", gamma=0.5), job(1, gamma=0.9)
+    monkeypatch.setitem(STUDIES, "verdict", [renamed] if kept else [])
+    for x in old, new:
+        finish(x)
+        store(x)
+    assert len(names(gathered)) == 1 + kept and new.summary(gathered.parent)
+    assert bool(renamed.summary(gathered.parent)) == kept
+
+
+def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
+    """Our own results, laid out as they once were, with the newer file beside them."""
+    jobs, folder = STUDIES["a2c"], Path("summaries")
+    table = manual._short_table("a2c")
+    for x in jobs:
+        run = {key: value for key, value in x.summary().items() if key != "name"}
+        sweep.unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
+    (folder / "ppo_continuous.jsonl").touch()
+    monkeypatch.setattr(sweep, "launch", lambda *_: pytest.fail("trained"))
+    sweep.main("a2c", summaries=folder)
+    assert f"0 of {len(jobs)} runs to do" in capsys.readouterr().out
+    report.main([folder])
+    assert capsys.readouterr().out.count(" (3) |") == len(jobs) // 3
+    monkeypatch.setattr(Job.summary, "__defaults__", (folder,))
+    assert manual._short_table("a2c") == table
+    assert sum(len(x["ppo_continuous a2c"]) for x in manual.stored_runs("a2c").values()) == 6
+
+
+@pytest.mark.parametrize("layout", ["a line", "a file"])
+def test_a_study_keeps_its_runs_when_a_default_changes(layout, monkeypatch):
+    default = Job("ppo_discrete", "default", {"env_id": "CartPole-v1", "seed": 1})
+    sweep.unpack({"ppo_discrete.jsonl": b""} if layout == "a line" else {}, Path("summaries"))
+    finish(default)
+    store(default)
+    old = {"gamma": ppo_discrete.Args.gamma}
+    args = make_dataclass("Args", [("gamma", float, 0.5)], bases=(ppo_discrete.Args,), frozen=True)
+    monkeypatch.setattr(ppo_discrete, "Args", args)
+    monkeypatch.setattr(studies, "_EARLIER_DEFAULTS", {"ppo_discrete": old})
+    monkeypatch.setattr(studies, "_FOLLOW_THE_DEFAULTS", ["scores"])
+    both = studies._keep_earlier_defaults({"scores": [default], "verdict": [default]})
+    (follower,), (keeper,) = both.values()
+    assert follower.name != keeper.name and keeper.settings == default.settings | old
+    assert keeper.summary(Path("summaries")) and not follower.summary(Path("summaries"))
+
+
+def test_a_lessons_run_is_read_from_its_own_file_until_it_is_stored_again(monkeypatch):
+    monkeypatch.setattr(lessons, "RESULTS", Path())
+    entry = lessons.ENTRIES[0]
+    entry.path(1).write_text('{"score": 1}')
+    entry._store(2, {"score": 2})
+    assert entry.runs() == []
+    entry._store(3, {"score": 3})
+    assert entry.runs() == [{"score": 1}, {"score": 2}, {"score": 3}]
+    entry._store(1, {"score": 4})
+    entry._store(2, {"score": 5})
+    assert entry.runs() == [{"score": 4}, {"score": 5}, {"score": 3}]
 
 
 def test_a_setting_that_an_older_run_lacks_has_the_value_of_that_time(monkeypatch):
