@@ -616,13 +616,12 @@ class Scoreboard(nn.Module):
         """Count one step of each environment. Yields tags and values for the episodes it ends."""
         self.returns += reward
         self.lengths += real
-        if ended.any():
-            scores = torch.as_tensor(self.returns[ended.nonzero()])
-            places = (self.episodes + torch.arange(len(scores))) % 100
-            self.last_100[places[-100:]] = scores[-100:]
-            self.total.add_(scores.sum())
-            self.episodes.add_(len(scores))
+        # For one number at a time, NumPy is many times quicker than torch.
+        last_100, total, episodes = self.last_100.numpy(), self.total.numpy(), self.episodes.numpy()
         for i in ended.nonzero()[0]:
+            last_100[episodes % 100] = self.returns[i]
+            total += self.returns[i]
+            episodes += 1
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -765,6 +764,9 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
         "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
         "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
     }
+    # Once it has freed a block this large, Linux's malloc reuses the update's memory. Otherwise
+    # it hands that back to the system at every step, which can take a third of the time.
+    torch.empty(32_000_000, dtype=torch.uint8)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
     fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)

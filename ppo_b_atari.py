@@ -593,6 +593,9 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
         "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
         "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
     }
+    # Once it has freed a block this large, Linux's malloc reuses the update's memory. Otherwise
+    # it hands that back to the system at every step, which can take a third of the time.
+    torch.empty(32_000_000, dtype=torch.uint8)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
     fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)

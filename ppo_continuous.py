@@ -432,7 +432,8 @@ class Gaussian(NamedTuple):
 
 def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
     """Two hidden layers. Orthogonal weights keep a signal's size from one layer to the next."""
-    width, activation = args.hidden_size, {"tanh": nn.Tanh, "relu": nn.ReLU}[args.activation]
+    tanh = nn.Tanh if args.num_envs < 256 else _QuickTanh
+    width, activation = args.hidden_size, {"tanh": tanh, "relu": nn.ReLU}[args.activation]
     first, second = nn.Linear(inputs, width), nn.Linear(width, width)
     last = nn.Linear(width, outputs)
     for layer, gain in (first, math.sqrt(2)), (second, math.sqrt(2)), (last, last_gain):
@@ -499,13 +500,12 @@ class Scoreboard(nn.Module):
         """Count one step of each environment. Yields tags and values for the episodes it ends."""
         self.returns += reward
         self.lengths += real
-        if ended.any():
-            scores = torch.as_tensor(self.returns[ended.nonzero()])
-            places = (self.episodes + torch.arange(len(scores))) % 100
-            self.last_100[places[-100:]] = scores[-100:]
-            self.total.add_(scores.sum())
-            self.episodes.add_(len(scores))
+        # For one number at a time, NumPy is many times quicker than torch.
+        last_100, total, episodes = self.last_100.numpy(), self.total.numpy(), self.episodes.numpy()
         for i in ended.nonzero()[0]:
+            last_100[episodes % 100] = self.returns[i]
+            total += self.returns[i]
+            episodes += 1
             yield "charts/episodic_return", self.returns[i]
             yield "charts/episodic_length", self.lengths[i]
             self.returns[i] = self.lengths[i] = 0
@@ -524,7 +524,8 @@ class Scoreboard(nn.Module):
 
 @torch.no_grad()
 def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
-    """Where the update has left the agent, measured on the whole batch."""
+    """Where the update has left the agent, measured on up to about 4000 samples."""
+    batch = Batch(*(x[:: math.ceil(len(x) / 4096)] for x in batch))
     policy = agent.policy(batch.obs)
     log_prob = policy.log_prob(batch.action)
     return {
@@ -640,6 +641,14 @@ def clip_norm(grad: Tensor, max_norm: float) -> Tensor:
     return grad * (max_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
 
 
+class _QuickTanh(nn.Tanh):
+    def forward(self, input: Tensor) -> Tensor:
+        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
+        if torch.compiler.is_compiling():  # The compiler has a quick one of its own.
+            return input.tanh()
+        return 2 * torch.sigmoid(2 * input) - 1
+
+
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """The function as one compiled graph. If that fails, it says so and runs as it is."""
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
@@ -648,6 +657,9 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
         "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
         "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
     }
+    # Once it has freed a block this large, Linux's malloc reuses the update's memory. Otherwise
+    # it hands that back to the system at every step, which can take a third of the time.
+    torch.empty(32_000_000, dtype=torch.uint8)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
     fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
