@@ -105,7 +105,9 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
         [
             Contender("1024 copies", "ppo_continuous"),
             Contender("10,240 copies", "ppo_continuous", _TEN_TIMES),
-            Contender("the same, 40 minibatches", "ppo_continuous", _TEN_TIMES | {"num_minibatches": 40}),
+            Contender(
+                "the same, 40 minibatches", "ppo_continuous", _TEN_TIMES | {"num_minibatches": 40}
+            ),
         ],
     ),
     "pong": (

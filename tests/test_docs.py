@@ -158,13 +158,13 @@ def test_the_tutorial_from_start_to_end():
 
 def test_the_page_for_your_own_project_from_start_to_end():
     page = ROOT / "docs/your-project.md"
-    pasted, factory, watch, once = blocks(page, "python")
+    pasted, batched, factory, watch, once = blocks(page, "python")
     script = Path(shutil.copy(ROOT / "ppo_discrete.py", ".")).read_text("utf-8")
     Path("ppo.py").write_text(script.partition("\n# ---- Plumbing")[0], "utf-8")
     Path("stacked.py").write_text(factory)
     variables = {"PYTHONPATH": None, "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
     (training,) = commands(page)
-    for words in shlex.split(training)[1:], ["-c", pasted + watch + once]:
+    for words in shlex.split(training)[1:], ["-c", pasted + batched + watch + once]:
         code, output = run_python(*words, env=variables)
         assert code == 0, output
     assert Path("agent.pt").exists() and output.splitlines()[-1].startswith("2048 0.")

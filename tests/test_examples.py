@@ -24,7 +24,15 @@ import ppo_continuous
 import ppo_discrete
 import toy_envs
 from benchmarks.studies import INCIDENTAL
-from examples import deceptive, export_policy, fine_tune, pixels, tune_with_optuna
+from examples import (
+    deceptive,
+    export_policy,
+    fine_tune,
+    pixels,
+    shared_policy,
+    torch_simulator,
+    tune_with_optuna,
+)
 from helpers import ROOT, each, run_python, same_state, saved, train
 
 
@@ -425,3 +433,28 @@ def test_deceptive_counts_and_draws_with_nothing_installed():
 def test_deceptive_refuses_before_it_trains(flags, message):
     with pytest.raises(SystemExit, match=message):
         deceptive.main(**flags)
+
+
+# ---- Batched simulators --------------------------------------------------------------------------
+
+
+def test_the_torch_simulator_is_learned(capsys):
+    torch_simulator.main(num_envs=64, rollouts=30)
+    shares = [int(x) for x in re.findall(r"(\d+)% of \d\d", capsys.readouterr().out)]
+    assert shares[0] < 15 and shares[-1] > 50
+
+
+def test_each_seat_plays_its_own_agent_and_a_game_restarts_a_step_late():
+    game = shared_policy.simple_spread_v4.parallel_env
+    envs, twin = shared_policy.Seats([game(), game()]), game()
+    envs.reset(seed=3), twin.reset(seed=4)
+    for _ in range(25):
+        obs, reward, _, truncated, _ = envs.step(np.array([0, 0, 0, 1, 2, 3]))
+        seen, paid, *_ = twin.step(dict(zip(twin.agents, [1, 2, 3], strict=True)))
+    assert np.array_equal(obs[3:], [*seen.values()]) and [*reward[3:]] == [*paid.values()]
+    assert truncated.all() and not envs.step(np.zeros(6, int))[3].any()
+
+
+def test_a_shared_policy_trains_and_is_scored(capsys):
+    shared_policy.main(total_timesteps=1536, episodes=1)
+    assert re.search(r"Random play: -\d.*\nThe shared policy: -\d", capsys.readouterr().out)
