@@ -126,7 +126,8 @@ def learn(
     check_settings(args)
     _check_fit(agent, envs, args)
     torch.set_num_threads(args.threads)
-    device, refuse_new_weights = _device(agent), _watch_weights(agent)
+    device = _device(agent)
+    refuse_new_weights = _watch_weights(agent)
 
     adam = Adam(agent.parameters(), args.learning_rate)
     if keep:
@@ -470,10 +471,10 @@ class Progress(NamedTuple):
 
 
 def _report(
-    scoreboard: Any, steps: int, outcome: Sequence[Tensor], losses: dict[str, Tensor], lr: float
+    scoreboard: Any, steps: int, outcome: Sequence[Any], losses: dict[str, Tensor], lr: float
 ) -> Progress:
     """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
-    history = zip(*(x.cpu().numpy() for x in outcome), strict=True)  # Rewards, endings, any more.
+    history = zip(*(x.cpu().numpy() for x in outcome if x is not None), strict=True)
     scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
     returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
     means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
@@ -620,10 +621,19 @@ def _watch_weights(agent: nn.Module) -> Callable[[], None]:
 
     def check() -> None:
         for name, weight in agent.named_parameters():
-            if weight.requires_grad != (weight in known) and name.split(".")[0] in parts:
+            if weight.requires_grad == (weight in known):
+                continue
+            if name.split(".")[0] in parts:
                 raise RunError(f"{name} was added, replaced, frozen or unfrozen. Call learn anew.")
+            _say_once(agent, f"{name.split('.')[0]} is not trained until you call learn anew.")
 
     return check
+
+
+def _say_once(owner: Any, text: str) -> None:
+    if text not in (said := vars(owner).setdefault("_said", set())):
+        said.add(text)
+        print(text, flush=True)
 
 
 def _holds_nan(*modules: nn.Module) -> bool:
@@ -916,11 +926,9 @@ def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
             signal.raise_signal(held[0])
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Any:
     """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
-    with _handling([signal.SIGINT, signal.SIGTERM], interrupt=False):
-        yield
+    return _handling([signal.SIGINT, signal.SIGTERM], interrupt=False)
 
 
 class Run(ExitStack):
@@ -1313,7 +1321,7 @@ def parse_env_kwargs(words: list[Any]) -> dict[str, Any]:
             as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
             kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
-            if re.search(r"^[\[({]|[,; ]\w+=", text):
+            if re.match(r"[\[({]|[^\s=]*[,; ] *\w+=", text):
                 raise RunError(
                     f"--env-kwargs cannot read {key}={text}. Part the pairs with spaces alone. "
                     "Put a list in quotes, and text in two pairs of them."

@@ -102,7 +102,7 @@ class Args:
 
     _: KW_ONLY  # Our additions to the textbook algorithm, given by name only.
     max_kl: Weight = 0.0  # A KL drift that ends the passes. 0: none.
-    # The critic's step size and the std's, as multiples of that. Neither has to stay near its past.
+    # The critic's step size and the std's, as multiples of learning_rate.
     critic_lr_scale: Positive = 3.0
     std_lr_scale: Positive = 1.0
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
@@ -143,7 +143,8 @@ def learn(
     _check_fit(agent, args)
     envs = _Batched(envs, agent, args)  # One form for the environments of any simulator.
     torch.set_num_threads(args.threads)
-    device, refuse_new_weights = _device(agent), _watch_weights(agent)
+    device = _device(agent)
+    refuse_new_weights = _watch_weights(agent)
 
     lr_scales: dict[Tensor, float] = {agent.log_std: args.std_lr_scale}
     lr_scales |= dict.fromkeys(agent.critic.parameters(), args.critic_lr_scale)
@@ -164,7 +165,7 @@ def learn(
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
         agent.eval()  # If you add dropout, it is on only in the update.
         raw, obs = collect(agent, envs, obs, args.num_steps)
-        real = _real(raw)  # (T, N): all True, unless the simulator spends steps on restarting.
+        real = envs.real_steps(device)  # None, unless the simulator spends steps on restarting.
         rollout = raw._replace(
             obs=agent.normaliser(raw.obs),
             next_obs=agent.normaliser(raw.next_obs),
@@ -176,7 +177,7 @@ def learn(
         for epoch in range(args.update_epochs):
             # 2. Estimate the advantages.
             if epoch == 0 or args.recompute_adv:
-                batch = estimate(agent, rollout, old, old_value, args)
+                batch = estimate(agent, rollout, old, old_value, args, real)
 
             # 3. Update, on every sample once.
             agent.train()
@@ -193,7 +194,8 @@ def learn(
         if _holds_nan(agent, scale_rewards):
             raise diverged(steps)
         steps += args.batch_size
-        yield envs.add_info(_report(scoreboard, steps, (raw.reward, raw.ended, real), losses, lr))
+        progress = _report(scoreboard, steps, (raw.reward, raw.ended, real), losses, lr)
+        yield envs.finish(progress)
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
@@ -245,17 +247,23 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def estimate(
-    agent: "Agent", rollout: Rollout, old: "Gaussian", old_value: Tensor, args: Args
+    agent: "Agent",
+    rollout: Rollout,
+    old: "Gaussian",
+    old_value: Tensor,
+    args: Args,
+    real: Tensor | None = None,
 ) -> Batch:
     """Judge each action of the rollout with the critic. `old` is the policy as it played."""
     obs, action, reward, next_obs, terminated, ended = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
     columns = obs, action, *old, old.log_prob(action), old_value, adv, value + adv
-    *others, adv, target = _samples(columns, _real(rollout))  # (T, N, ...) -> (B, ...)
+    batch = _without_restarts(Batch(*(x.flatten(0, 1) for x in columns)), real)  # (T, N) -> (B,)
     if args.norm_adv:
-        adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
-    return Batch._make([*others, adv, target])
+        adv = (batch.adv - batch.adv.mean()) / (batch.adv.std(correction=0) + 1e-8)
+        batch = batch._replace(adv=adv)
+    return batch
 
 
 def gae(
@@ -389,8 +397,8 @@ class Agent(nn.Module):
     def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
         check_settings(args)
-        observations = getattr(env, "single_observation_space", env.observation_space)
-        self.to_env = BoxActions(getattr(env, "single_action_space", env.action_space))
+        observations = getattr(env, "single_observation_space", None) or env.observation_space
+        self.to_env = BoxActions(getattr(env, "single_action_space", None) or env.action_space)
         self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         self.features = Features(observations)
         self.normaliser = Normaliser(self.features.size, args.norm_obs)
@@ -449,7 +457,7 @@ class Gaussian(NamedTuple):
 
 def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
     """Two hidden layers. Orthogonal weights keep a signal's size from one layer to the next."""
-    tanh = nn.Tanh if args.num_envs < 256 else _QuickTanh
+    tanh = nn.Tanh if args.num_envs < 256 else _QuickTanh  # The same function either way.
     width, activation = args.hidden_size, {"tanh": tanh, "relu": nn.ReLU}[args.activation]
     first, second = nn.Linear(inputs, width), nn.Linear(width, width)
     last = nn.Linear(width, outputs)
@@ -493,10 +501,10 @@ class Progress(_Progress):
 
 
 def _report(
-    scoreboard: Any, steps: int, outcome: Sequence[Tensor], losses: dict[str, Tensor], lr: float
+    scoreboard: Any, steps: int, outcome: Sequence[Any], losses: dict[str, Tensor], lr: float
 ) -> Progress:
     """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
-    history = zip(*(x.cpu().numpy() for x in outcome), strict=True)  # Rewards, endings, any more.
+    history = zip(*(x.cpu().numpy() for x in outcome if x is not None), strict=True)
     scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
     returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
     means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
@@ -541,8 +549,10 @@ class Scoreboard(nn.Module):
 
 @torch.no_grad()
 def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
-    """Where the update has left the agent, measured on up to about 4000 samples."""
-    batch = Batch(*(x[:: math.ceil(len(x) / 4096)] for x in batch))
+    """Where the update has left the agent, measured on the batch."""
+    if len(batch.obs) > 4096:  # For the logs, some will do.
+        rows = torch.arange(4096, device=batch.obs.device) * 1_000_003 % len(batch.obs)
+        batch = Batch(*(x[rows] for x in batch))
     policy = agent.policy(batch.obs)
     log_prob = policy.log_prob(batch.action)
     return {
@@ -716,8 +726,11 @@ def _watch_weights(agent: nn.Module) -> Callable[[], None]:
 
     def check() -> None:
         for name, weight in agent.named_parameters():
-            if weight.requires_grad != (weight in known) and name.split(".")[0] in parts:
+            if weight.requires_grad == (weight in known):
+                continue
+            if name.split(".")[0] in parts:
                 raise RunError(f"{name} was added, replaced, frozen or unfrozen. Call learn anew.")
+            _say_once(agent, f"{name.split('.')[0]} is not trained until you call learn anew.")
 
     return check
 
@@ -753,18 +766,13 @@ def _stack(steps: list[Any], device: torch.device) -> list[Tensor]:
     return [torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True)]
 
 
-def _real(steps: Any) -> Tensor:
-    """False for a step that was spent on restarting. Those come as terminated, but not ended."""
-    return steps.ended | ~steps.terminated
-
-
-def _samples(columns: Iterable[Tensor], real: Tensor) -> list[Tensor]:
-    """(T, N, ...) -> (B, ...). Each restart gives way to a real step, so that B never changes."""
-    real, rows = real.flatten(), None
-    if not real.all():
-        spare = torch.multinomial(real.float(), len(real), replacement=True)
-        rows = torch.arange(len(real), device=real.device).where(real, spare)
-    return [x.flatten(0, 1) if rows is None else x.flatten(0, 1)[rows] for x in columns]
+def _without_restarts(batch: Batch, real: Tensor | None) -> Batch:
+    """Each step that only restarted gives way to a random real one, so that B never changes."""
+    if real is None:
+        return batch
+    spare = torch.multinomial(real.flatten().float(), real.numel(), replacement=True)
+    rows = torch.arange(real.numel(), device=real.device).where(real.flatten(), spare)
+    return Batch(*(x[rows] for x in batch))
 
 
 class Features:
@@ -891,7 +899,7 @@ class _SideBySide(SyncVectorEnv):
         for i, env in enumerate(self.envs):
             obs, reward, terminated, truncated, own_info = env.step(actions[i])
             if terminated or truncated:
-                self._add_info(info, {"final_obs": obs} | own_info, i)
+                self._add_info(info, {"final_obs": obs, "final_info": _numbers_in(own_info)}, i)
                 obs, own_info = env.reset()
             if own_info:
                 self._add_info(info, own_info, i)
@@ -950,18 +958,18 @@ class FlatEnv(gym.Wrapper):
 
 
 def _numbers_in(info: dict[Any, Any]) -> dict[str, float]:
-    plain = {key: x.item() if getattr(x, "shape", None) == () else x for key, x in info.items()}
-    return {f"info/{key}": float(x) for key, x in plain.items() if isinstance(x, Real)}
+    plain = {key: x.item() if getattr(x, "ndim", None) == 0 else x for key, x in info.items()}
+    return {str(key): float(x) for key, x in plain.items() if isinstance(x, Real)}
 
 
 class _Batched(gym.vector.VectorWrapper):
-    """Makes any VectorEnv give what those from `vectorise` give, and keeps episodes' last infos."""
+    """Any VectorEnv in the one form that `step_envs` takes. It notes restarts and last infos."""
 
     def __init__(self, envs: VectorEnv, agent: Agent, args: Args) -> None:
         super().__init__(envs)
         if (count := envs.num_envs) != args.num_envs:
             raise RunError(f"there are {count} environments, but num_envs is {args.num_envs}.")
-        mode = envs.metadata.get("autoreset_mode")
+        mode = envs.metadata.get("autoreset_mode", getattr(envs.unwrapped, "autoreset_mode", None))
         if (mode := getattr(mode, "value", mode)) not in ("NextStep", "SameStep"):
             raise RunError(
                 "the environments must restart by themselves, and say when. Set their "
@@ -970,56 +978,72 @@ class _Batched(gym.vector.VectorWrapper):
         self.late = mode == "NextStep"  # Then restarting takes a step of its own.
         if self.late and args.num_steps == 1:
             raise RunError("--num-steps must be 2 or more, or a rollout could hold only restarts.")
-        self.ready = envs.metadata.get("gives_features") and not self.late
-        self.agent, self.infos, self.told = agent, dict[str, list[float]](), False
+        # Some give features already, as those from `vectorise` do.
+        flat = gym.spaces.Box(-np.inf, np.inf, (agent.features.size,))
+        space = getattr(envs, "single_observation_space", flat)
+        changed = space != getattr(agent.features, "space", None) and space.shape == flat.shape
+        self.ready = changed or envs.metadata.get("gives_features")
+        self.features = Features(flat) if self.ready else agent.features
+        self.infos: dict[str, list[float]] = {}
+        self.were_real: list[np.ndarray] = []
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         takes_list = self.ready or type(self.env) in (SyncVectorEnv, AsyncVectorEnv)
-        self.first, info = self.env.reset(seed=seed if takes_list else seed[0])
-        if self.ready:
-            return self.first, info
+        self.first, _ = self.env.reset(seed=seed if takes_list else seed[0])
         self.obs, self.real = self._features(self.first), np.ones(self.num_envs, dtype=bool)
         return self.obs, {}
 
     def step(self, action: Any) -> Any:
-        if self.ready:
-            *outcome, info = self.env.step(action)
-            self._keep(info, info.get("_final_obs"))
-            return *outcome, info
         obs, *outcome, info = self.env.step(_as_given(action, self.first))
         reward, *flags = (_numbers(x, self.real.shape, "reward or flag").ravel() for x in outcome)
-        real, ended = self.real, np.logical_or(*flags) & self.real
-        last, self.obs = self.obs.copy(), self._features(obs)
-        news = {"real_steps": real}
+        terminated, ended = np.logical_and(flags[0], self.real), np.logical_or(*flags) & self.real
+        before, self.obs, news = self.obs, self._features(obs), {}
+        if ended.any():
+            self._keep(info.get("final_info", info), ended)
+            news["final_obs"] = self.obs if self.late else self._last(before, info, ended)
         if self.late:
-            self.real = ~ended
-        elif ended.any():
-            final = info.get("final_obs", info.get("final_observation"))
-            if final is not None:
-                last[ended] = self._features(tree_map(lambda x: x[ended], final), int(ended.sum()))
-            elif flags[1].any() and not self.told:
-                print("With no info['final_obs'], a time limit bootstraps from the step before it.")
-                self.told = True
-            news["final_obs"] = last
-        self._keep(info.get("final_info", info), ended)
-        return self.obs, np.where(real, reward, 0), np.logical_or(flags[0], ~real), ended, news
+            self.were_real.append(self.real)
+            reward, self.real = np.where(self.real, reward, 0), ~ended
+        return self.obs, reward, terminated, ended, news
 
     def _features(self, obs: Any, count: int = 0) -> np.ndarray:
-        features, apart = self.agent.features, getattr(obs, "dtype", None) == np.dtype(object)
-        if type(features) is Features and not apart:
-            return _flatten(features.space, obs, count or self.num_envs).astype(np.float32)
-        return np.array([*map(features, obs if apart else iterate(self.observation_space, obs))])
+        if type(self.features) is Features:
+            return _flatten(self.features.space, obs, count or self.num_envs).astype(np.float32)
+        return np.array([self.features(x) for x in iterate(self.observation_space, obs)])
 
-    def _keep(self, info: dict[str, Any], ended: Any) -> None:
-        for key, column in info.items() if info and np.any(ended) else ():
+    def _last(self, before: np.ndarray, info: dict[str, Any], ended: np.ndarray) -> np.ndarray:
+        final, last = info.get("final_obs", info.get("final_observation")), before.copy()
+        if final is None:
+            _say_once(self, "No info['final_obs']: a time limit bootstraps from the step before.")
+        elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+            last[ended] = [self.features(final[i]) for i in ended.nonzero()[0]]
+        else:
+            last[ended] = self._features(tree_map(lambda x: x[ended], final), int(ended.sum()))
+        return last
+
+    def _keep(self, info: dict[str, Any], ended: np.ndarray) -> None:
+        for key, column in info.items():
             if getattr(column, "shape", None) == ended.shape and str(key)[:1] != "_":
                 given = _numbers(info.get(f"_{key}", ended), ended.shape, "mask of an info") != 0
                 for x in _numbers_in(dict(enumerate(column[ended & given].tolist()))).values():
-                    self.infos.setdefault(str(key).removeprefix("info/"), []).append(x)
+                    self.infos.setdefault(str(key), []).append(x)
 
-    def add_info(self, progress: Progress) -> Progress:
-        progress.info, self.infos = self.infos, {}
+    def real_steps(self, device: torch.device) -> Tensor | None:
+        """(T, N): False where a step only restarted an environment. None if no step ever does."""
+        return torch.as_tensor(np.array(self.were_real), device=device) if self.late else None
+
+    def finish(self, progress: Progress) -> Progress:
+        """Hand over the infos that were noted, and begin anew."""
+        if np.abs(self.obs).max() >= 1e6:
+            _say_once(self, "Observations pass a million, and float32 keeps 7 digits. Centre them.")
+        progress.info, self.infos, self.were_real = self.infos, {}, []
         return progress
+
+
+def _say_once(owner: Any, text: str) -> None:
+    if text not in (said := vars(owner).setdefault("_said", set())):
+        said.add(text)
+        print(text, flush=True)
 
 
 def _as_given(action: np.ndarray, obs: Any) -> Any:
@@ -1063,15 +1087,13 @@ def _holds_image(space: gym.Space | None) -> bool:
 def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
     obs, info = envs.reset(seed=seeds)
     check_finite("observation", obs)
-    if np.abs(obs).max() >= 1e6:
-        print("Observations pass a million, and float32 keeps 7 digits. Centre them.")
     return obs, info
 
 
 def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
     """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
     obs, reward, terminated, truncated, info = envs.step(action)
-    ended = (terminated | truncated) & info.get("real_steps", True)
+    ended = terminated | truncated
     next_obs = obs
     if "final_obs" in info:  # Where an episode ended, obs already belongs to the next one.
         next_obs = obs.copy()
@@ -1367,12 +1389,18 @@ class Workers(VectorEnv):
     def call(self, method: str, keywords: list[dict[str, Any]]) -> Any:
         """Call a method of every share at once, and join the arrays and infos that they give."""
         *columns, infos = zip(*self._ask(method, keywords), strict=True)
-        joined: dict[str, np.ndarray] = {}
+        return *map(np.concatenate, columns), self._join(infos)
+
+    def _join(self, infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        joined: dict[str, Any] = {}
         for share, info in zip(self.shares, infos, strict=True):
             for key, x in info.items():
-                blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
-                joined.setdefault(key, blank)[share] = x
-        return *map(np.concatenate, columns), joined
+                if isinstance(x, dict):
+                    joined[key] = self._join([other.get(key, {}) for other in infos])
+                else:
+                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
+                    joined.setdefault(key, blank)[share] = x
+        return joined
 
     def _split(self, values: Any) -> list[list[Any]]:
         if len(values) != self.num_envs:
@@ -1487,11 +1515,9 @@ def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
             signal.raise_signal(held[0])
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Any:
     """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
-    with _handling([signal.SIGINT, signal.SIGTERM], interrupt=False):
-        yield
+    return _handling([signal.SIGINT, signal.SIGTERM], interrupt=False)
 
 
 class Run(ExitStack):
@@ -1921,7 +1947,7 @@ def parse_env_kwargs(words: list[Any]) -> dict[str, Any]:
             as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
             kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
         except (SyntaxError, TypeError, ValueError):
-            if re.search(r"^[\[({]|[,; ]\w+=", text):
+            if re.match(r"[\[({]|[^\s=]*[,; ] *\w+=", text):
                 raise RunError(
                     f"--env-kwargs cannot read {key}={text}. Part the pairs with spaces alone. "
                     "Put a list in quotes, and text in two pairs of them."
@@ -1984,7 +2010,8 @@ def run_command() -> None:
         command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
     typed = parse_env_kwargs(command.env_kwargs)
     args = replace(command.args, env_kwargs=saved.env_kwargs | typed)
-    for key in (key for key, x in typed.items() if str(x).lower() in ("no", "off", "(false,)")):
+    noes = re.compile(r"\W*(n|no|nope|off|disabled?|f|false|0)\W*", re.IGNORECASE)
+    for key in (key for key, x in typed.items() if x and noes.fullmatch(str(x))):
         if folder and not args.env_id:
             _announce_import(saved.env_id, folder)
         _refuse_text_for_a_switch(replace(args, env_id=args.env_id or saved.env_id), key)

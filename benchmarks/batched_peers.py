@@ -35,10 +35,10 @@ def sb3(points: Points, settings: dict[str, Any]) -> Callable[[int], Any]:
                 infos[i]["TimeLimit.truncated"] = True
             return obs, reward, truncated, infos
 
-        def get_attr(self, *_: Any, **__: Any) -> list[Any]:
+        def unused(self, *_: Any, **__: Any) -> Any:
             return [None] * self.num_envs
 
-        close = set_attr = env_method = env_is_wrapped = get_attr
+        close = get_attr = set_attr = env_method = env_is_wrapped = unused
 
     envs = Adapter(points.num_envs, points.single_observation_space, points.single_action_space)
     size = points.num_envs * settings["num_steps"]
@@ -71,8 +71,8 @@ def rsl_rl(points: Points, settings: dict[str, Any]) -> Callable[[int], Any]:
             ended = torch.as_tensor(truncated)
             return self.get_observations(), torch.as_tensor(reward), ended, {"time_outs": ended}
 
-    network = {"class_name": "MLPModel", "hidden_dims": [settings["hidden_size"]] * 2}
-    network |= {"activation": "tanh", "obs_normalization": True}
+    network: dict[str, Any] = {"hidden_dims": [settings["hidden_size"]] * 2}
+    network |= {"class_name": "MLPModel", "activation": "tanh", "obs_normalization": True}
     config = {
         "num_steps_per_env": settings["num_steps"],
         "save_interval": 10**6,

@@ -41,4 +41,4 @@ class Points(gym.vector.VectorEnv):
         return self.state.copy(), reward, np.zeros_like(truncated), truncated, {"final_obs": last}
 
 
-gym.register("Points-v0", vector_entry_point=Points)
+gym.register("Points-v0", vector_entry_point=f"{__name__}:Points")

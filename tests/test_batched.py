@@ -199,3 +199,62 @@ def test_hundreds_of_episodes_that_end_together_are_all_counted_and_share_a_poin
     board = ppo_continuous.Scoreboard(250)
     list(board.record(np.arange(250), np.ones(250, bool)))
     assert board.summary() == {"reward_100": 199.5, "reward_all": 124.5, "episodes": 250}
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+@pytest.mark.parametrize("wrapper", ["ours", "theirs"])
+def test_features_are_made_once_and_copied(mode, wrapper, updates):
+    class Tenth(ppo_continuous.Features):
+        def __call__(self, obs):
+            return super().__call__(obs) / 10
+
+    args = ppo_continuous.Args(**tiny(ppo_continuous, **PLAIN))
+    agent, calls = ppo_continuous.Agent(toy_envs.Counter(), args), updates(ppo_continuous)
+    agent.features = Tenth(agent.features.space)
+
+    def make():
+        if wrapper == "ours":
+            return ppo_continuous.FlatEnv(toy_envs.Counter(), agent.features)
+        space = gym.spaces.Box(-9, 9, (1,))
+        return gym.wrappers.TransformObservation(toy_envs.Counter(), agent.features, space)
+
+    next(
+        ppo_continuous.learn(
+            agent, SyncVectorEnv([make] * 2, copy=False, autoreset_mode=mode), args
+        )
+    )
+    assert calls[0]["batch"].obs.unique().tolist() == pytest.approx([0, 0.1, 0.2])
+
+
+class OnlyOne(Counters):
+    def action_masks(self):
+        return np.tile([False, True], (self.num_envs, 1))
+
+    def step(self, actions):
+        assert (actions == 1).all()
+        return super().step(actions)
+
+
+def test_a_simulators_mask_method_holds_under_a_wrapper_and_in_evaluation(monkeypatch):
+    learn(ppo_discrete, gym.vector.VectorWrapper(OnlyOne(actions="discrete")))
+    spec = gym.envs.registration.EnvSpec("OnlyOne-v0", vector_entry_point=OnlyOne)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    train(ppo_discrete, env_id=spec.id, run_dir="run")
+    assert ppo_discrete.evaluate("run", sample=True) == [3] * 10
+
+
+def test_the_logs_of_a_large_batch_draw_on_every_copy(monkeypatch):
+    seen, loss = [], ppo_continuous.compute_loss
+    monkeypatch.setattr(
+        ppo_continuous, "compute_loss", lambda *x: seen.append(x[1].obs) or loss(*x)
+    )
+    sizes = {"num_envs": 2, "num_steps": 4096, "total_timesteps": 8192, "update_epochs": 1}
+    envs = Counters(restart="dense", give=lambda x: np.reshape([0.0, 1.0], x.shape))
+    learn(ppo_continuous, envs, **sizes, norm_obs=False)
+    assert (len(seen[-1]), seen[-1].mean()) == (4096, 0.5)
+
+
+def test_the_tanh_of_large_batches_is_tanh():
+    network = ppo_continuous.mlp(1, 1, ppo_continuous.Args(num_envs=1024), 1)
+    x = torch.linspace(-20, 20, 1001)
+    torch.testing.assert_close(network[1](x), x.tanh())

@@ -135,6 +135,7 @@ def test_from_python_a_wrong_setting_is_an_ordinary_exception(script):
         ("a=b c", "a=b c"),
         ("'a,b=c'", "a,b=c"),
         (",", ","),
+        *((text, text) for text in ("go to x=3", "h?x=1;y=2")),
         ("off", "off"),
         *((text, text) for text in ("data#1.csv", "5#b", "#fff", "5µm", "µm", "2j", "...", "007")),
         ("['a#1']", ["a#1"]),
@@ -179,7 +180,7 @@ def test_env_kwargs_may_be_given_twice(command):
         ["is_slippery=False map_name=8x8"],
         ["is_slippery=False;map_name=8x8"],
         ["map_name=8x8,", "is_slippery=False"],
-        *([f"is_slippery={text}"] for text in ("no", "Off", "False,")),
+        *([f"is_slippery={text}"] for text in ("no", "Off", "n", "False,", "0,", "False;")),
     ],
     ids=" ".join,
 )

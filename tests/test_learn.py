@@ -48,12 +48,13 @@ def test_weights_that_the_optimiser_would_miss_are_refused(script, edit):
         next(run)
 
 
-def test_edits_that_need_no_new_optimiser_go_on():
+def test_edits_that_need_no_new_optimiser_go_on(capsys):
     agent, envs, args = start(ppo_continuous, total_timesteps=48)
     for _ in ppo_continuous.learn(agent, envs, args):
         agent.opponent = deepcopy(agent.actor)
         agent.actor[1] = torch.nn.ReLU()
         before = agent.log_std.data.fill_(-1).clone()
+    assert capsys.readouterr().out == "opponent is not trained until you call learn anew.\n"
     assert len(list(ppo_continuous.learn(agent, envs, args))) == 3
     assert not torch.equal(agent.log_std, before)
 
