@@ -120,7 +120,9 @@ class Args:
     diversity_weight: Weight = 0.7
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
     norm_critic: bool = True  # Give the critics LayerNorm and ReLU.
-    init_noise: Positive = 1.3  # Length of the first action noise, where the bounds are -1 and 1.
+    init_noise: Positive = 1.0  # Length of the first action noise, where the bounds are -1 and 1.
+    reward_clip: Weight = 0.0  # A limit on scaled rewards, which can hide a final one. 0: none.
+    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
     workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
@@ -161,7 +163,7 @@ def learn(
     actor_weights, critic_weights = _sort_weights(team)
     actor_adam = TeamAdam(actor_weights, args.learning_rate)
     critic_adam = TeamAdam(critic_weights, args.learning_rate)
-    scale_rewards = RewardScaler(args.num_envs, args.gamma).to(device)
+    scale_rewards = RewardScaler(args.num_envs, args.gamma, args.reward_clip).to(device)
     if keep:
         keep(actor_adam=actor_adam, critic_adam=critic_adam, reward_scaler=scale_rewards)
     fast_update = compiled(update, device) if args.compile else update
@@ -533,7 +535,7 @@ class Team(nn.Module):
             self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         self.features = features_of(observations)
         inputs, outputs = self.features.size, gym.spaces.flatdim(space)
-        self.normaliser = Normaliser(inputs, args.norm_obs)
+        self.normaliser = Normaliser(inputs, args.norm_obs, args.constant_var)
         # Actors give a Gaussian's mean or, for discrete actions, logits.
         self.actor = TeamMLP(inputs, outputs, args, last_gain=0.01)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
@@ -883,9 +885,9 @@ def explained_variance(value: Tensor, target: Tensor) -> Tensor:
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
-    def __init__(self, size: int, enabled: bool) -> None:
+    def __init__(self, size: int, enabled: bool, constant_var: float = 0) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.constant_var = enabled, constant_var
         self.mean = nn.Buffer(torch.zeros(size))
         self.var = nn.Buffer(torch.ones(size))
         self.count = nn.Buffer(torch.tensor(0))
@@ -900,15 +902,17 @@ class Normaliser(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return x
-        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
+        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
+        var = self.var.add(constant, alpha=self.constant_var)
+        return ((x - self.mean) / (var + 1e-8).sqrt()).clamp(-10, 10)
 
 
 class RewardScaler(nn.Module):
     """Divides rewards by the spread of the discounted return, so one step size suits any task."""
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    def __init__(self, num_envs: int, gamma: float, clip: float = 0) -> None:
         super().__init__()
-        self.gamma = gamma
+        self.gamma, self.clip = gamma, clip or math.inf
         self.returns = Normaliser(1, enabled=True)
         self.running = nn.Buffer(torch.zeros(num_envs), persistent=False)
 
@@ -920,10 +924,10 @@ class RewardScaler(nn.Module):
             running = carry_t * returns[-1]
         self.running.copy_(running)
         self.returns.observe(torch.stack(returns)[... if real is None else real].view(-1, 1))
-        # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
+        # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (reward / spread).clamp(-10, 10)
+        return (reward / spread).clamp(-self.clip, self.clip)
 
 
 class Adam(nn.Module):
@@ -1400,6 +1404,8 @@ def _say_once(owner: Any, text: str) -> None:
 def _check_fit(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     _check_budget(args)
+    if not (agent.discrete or agent.bounded.all()):
+        print("Actions with no bounds are not scaled, so the agent tries only values near 0.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
     if _holds_image(getattr(agent.features, "space", None)) and not convolves:
         print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
@@ -1569,6 +1575,8 @@ _FORMAT_1_SETTINGS: dict[str, Any] = {
     "norm_critic": False,
     "bound_coef": 0.0,
     "init_noise": 1.0,
+    "constant_var": 0.0,
+    "reward_clip": 10.0,
 }
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None

@@ -109,6 +109,7 @@ class Args:
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
     diversity_weight: Weight = 1.0
+    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
     workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
@@ -404,7 +405,7 @@ class Team(nn.Module):
             getattr(env, "single_action_space", None) or env.action_space
         )
         self.features = Features(observations)
-        self.normaliser = _optional_normaliser(self.features.size, args.norm_obs)
+        self.normaliser = _optional_normaliser(self.features.size, args)
         self.actor = MixedMLP(self.features.size, 2 * self.to_env.size, args, last_gain=0.01)
         self.critics = Critics(self.features.size + self.to_env.size, args)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
@@ -677,9 +678,9 @@ class TeamScoreboard(nn.Module):
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
-    def __init__(self, size: int, enabled: bool) -> None:
+    def __init__(self, size: int, enabled: bool, constant_var: float = 0) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.constant_var = enabled, constant_var
         self.mean = nn.Buffer(torch.zeros(size))
         self.var = nn.Buffer(torch.ones(size))
         self.count = nn.Buffer(torch.tensor(0))
@@ -694,11 +695,13 @@ class Normaliser(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return x
-        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
+        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
+        var = self.var.add(constant, alpha=self.constant_var)
+        return ((x - self.mean) / (var + 1e-8).sqrt()).clamp(-10, 10)
 
 
-def _optional_normaliser(size: int, enabled: bool) -> Normaliser:
-    normaliser = Normaliser(size, enabled)
+def _optional_normaliser(size: int, args: Args) -> Normaliser:
+    normaliser = Normaliser(size, args.norm_obs, args.constant_var)
     normaliser.register_load_state_dict_pre_hook(_switch_off_if_unsaved)
     return normaliser
 
@@ -1285,6 +1288,7 @@ _FORMAT_1_SETTINGS: dict[str, Any] = {
     "batched": False,
     "diversity_weight": 1.0,
     "norm_obs": False,
+    "constant_var": 0.0,
 }
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None

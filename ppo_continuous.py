@@ -51,6 +51,7 @@ Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and 
 Fraction = Annotated[float, "a number from 0 to 1", lambda x: 0 <= x <= 1]
 Positive = Annotated[float, "a finite number above 0", lambda x: 0 < x < math.inf]
 Weight = Annotated[float, "a finite number from 0 up", lambda x: 0 <= x < math.inf]
+_Rate: Any = Annotated[float | None, "a finite number above 0", lambda x: 0 < x < math.inf]
 LogStd = Annotated[float | None, "a number from -20 to 20", lambda x: x is None or -20 <= x <= 20]
 
 
@@ -67,7 +68,8 @@ class Args:
     num_steps: Count = 64  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: Count = 4  # Gradient steps in each pass.
-    learning_rate: Positive = 4e-4  # Adam's step size.
+    # Adam's step size. Default: 4e-4, and up to 8 times that in a run of under 1000 rollouts.
+    learning_rate: _Rate = None
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
 
@@ -104,8 +106,19 @@ class Args:
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     init_noise: Positive = 1.3  # Length of the first action noise, where the bounds are -1 and 1.
+    # How much of a step's noise lingers in the next, over A. It fades in the first 20 rollouts.
+    noise_memory: Fraction = 0.8
+    reward_clip: Weight = 0.0  # A limit on scaled rewards, which can hide a final one. 0: none.
+    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
     workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
+
+    def __post_init__(self) -> None:
+        """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
+        if self.learning_rate is None:
+            with suppress(ArithmeticError, TypeError, ValueError):  # check_settings will say why.
+                rollouts = min(max(self.num_iterations, 16), 1000)
+                object.__setattr__(self, "learning_rate", round(4e-4 * (1000 / rollouts) ** 0.5, 5))
 
     @property
     def batch_size(self) -> int:
@@ -144,7 +157,7 @@ def learn(
     lr_scales: dict[Tensor, float] = {agent.log_std: args.std_lr_scale}
     lr_scales |= dict.fromkeys(agent.critic.parameters(), args.critic_lr_scale)
     adam = Adam(agent.parameters(), args.learning_rate, lr_scales)
-    scale_rewards = RewardScaler(args.num_envs, args.gamma).to(device)
+    scale_rewards = RewardScaler(args.num_envs, args.gamma, args.reward_clip).to(device)
     if keep:
         keep(adam=adam, reward_scaler=scale_rewards)
     fast_update = compiled(update, device) if args.compile else update
@@ -159,7 +172,8 @@ def learn(
 
         # 1. Collect. The scores come from the raw rollout, and the networks get a normalised one.
         agent.eval()  # If you add dropout, it is on only in the update.
-        raw, obs = collect(agent, envs, obs, args.num_steps)
+        memory = args.noise_memory / agent.to_env.size * max(1 - iteration / 20, 0)
+        raw, obs = collect(agent, envs, obs, args.num_steps, memory)
         real = envs.real_steps(device)  # None, unless the simulator spends steps on restarting.
         rollout = raw._replace(
             obs=agent.normaliser(raw.obs),
@@ -212,19 +226,32 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect(
-    agent: "Agent", envs: VectorEnv, obs: np.ndarray, num_steps: int
+    agent: "Agent", envs: VectorEnv, obs: np.ndarray, num_steps: int, memory: float = 0
 ) -> tuple[Rollout, np.ndarray]:
     """Play on from `obs`. Returns the rollout, and the observations that the next starts from."""
-    device, steps = _device(agent), []
+    device, steps, noise = _device(agent), [], None
     for _ in range(num_steps):
         # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
         policy = agent.policy(agent.normaliser(torch.as_tensor(obs, device=device)))
-        action = policy.sample().cpu().numpy()  # (N, A)
+        sample = policy.sample()  # (N, A)
+        if memory:
+            noise = _linger(noise, sample - policy.mean, memory)
+            sample = policy.mean + noise
+        action = sample.cpu().numpy()
         env_action = agent.to_env(action)
         restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, env_action)
         steps.append((obs, action, reward, next_obs, terminated, ended))
         obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
     return Rollout(*_stack(steps, device)), obs
+
+
+def _linger(last: Tensor | None, fresh: Tensor, memory: float) -> Tensor:
+    """noise = memory * last noise + sqrt(1 - memory^2) * fresh noise, which has the same spread.
+
+    Fresh noise cancels itself out, while noise that lingers gets somewhere. But the ratio assumes
+    fresh noise, so this biases the update, and is only for a run's first rollouts.
+    """
+    return fresh if last is None else memory * last + math.sqrt(1 - memory**2) * fresh
 
 
 # ---- 2. Estimate the advantages ------------------------------------------------------------------
@@ -383,7 +410,7 @@ class Agent(nn.Module):
         self.to_env = BoxActions(getattr(env, "single_action_space", None) or env.action_space)
         self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         self.features = Features(observations)
-        self.normaliser = Normaliser(self.features.size, args.norm_obs)
+        self.normaliser = Normaliser(self.features.size, args.norm_obs, args.constant_var)
         # A tiny last layer starts every action near the middle of its range.
         self.actor = mlp(self.features.size, self.to_env.size, args, last_gain=0.01)
         log_std = first_log_std(self.to_env.size, args, args.init_noise)
@@ -563,9 +590,9 @@ def explained_variance(value: Tensor, target: Tensor) -> Tensor:
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
-    def __init__(self, size: int, enabled: bool) -> None:
+    def __init__(self, size: int, enabled: bool, constant_var: float = 0) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.constant_var = enabled, constant_var
         self.mean = nn.Buffer(torch.zeros(size))
         self.var = nn.Buffer(torch.ones(size))
         self.count = nn.Buffer(torch.tensor(0))
@@ -580,15 +607,17 @@ class Normaliser(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return x
-        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
+        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
+        var = self.var.add(constant, alpha=self.constant_var)
+        return ((x - self.mean) / (var + 1e-8).sqrt()).clamp(-10, 10)
 
 
 class RewardScaler(nn.Module):
     """Divides rewards by the spread of the discounted return, so one step size suits any task."""
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    def __init__(self, num_envs: int, gamma: float, clip: float = 0) -> None:
         super().__init__()
-        self.gamma = gamma
+        self.gamma, self.clip = gamma, clip or math.inf
         self.returns = Normaliser(1, enabled=True)
         self.running = nn.Buffer(torch.zeros(num_envs), persistent=False)
 
@@ -600,10 +629,10 @@ class RewardScaler(nn.Module):
             running = carry_t * returns[-1]
         self.running.copy_(running)
         self.returns.observe(torch.stack(returns)[... if real is None else real].view(-1, 1))
-        # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
+        # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (reward / spread).clamp(-10, 10)
+        return (reward / spread).clamp(-self.clip, self.clip)
 
 
 class Adam(nn.Module):
@@ -1023,6 +1052,8 @@ def _as_given(action: np.ndarray, obs: Any) -> Any:
 def _check_fit(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     _check_budget(args)
+    if not agent.to_env.bounded.all():
+        print("Actions with no bounds are not scaled, so the agent tries only values near 0.")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
     if _holds_image(getattr(agent.features, "space", None)) and not convolves:
         print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
@@ -1179,6 +1210,9 @@ _FORMAT_1_SETTINGS: dict[str, Any] = {
     "max_kl": 0.0,
     "bound_coef": 0.0,
     "init_noise": 1.0,
+    "constant_var": 0.0,
+    "reward_clip": 10.0,
+    "noise_memory": 0.0,
 }
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None

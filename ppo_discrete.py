@@ -34,7 +34,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Real
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,7 +74,7 @@ class Args:
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
 
-    gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gamma: Fraction = 0.997  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
@@ -99,8 +99,12 @@ class Args:
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
 
     _: KW_ONLY  # Our additions to the textbook algorithm, given by name only.
+    critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
+    norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     # Where to look for a mask of legal actions: in info, obs and env.action_masks(), or info only.
     action_masks: Literal["any", "info"] = "any"
+    reward_clip: Weight = 0.0  # A limit on scaled rewards, which can hide a final one. 0: none.
+    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
     workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
@@ -138,8 +142,9 @@ def learn(
     device = _device(agent)
     refuse_new_weights = _watch_weights(agent)
 
-    adam = Adam(agent.parameters(), args.learning_rate)
-    scale_rewards = RewardScaler(args.num_envs, args.gamma).to(device)
+    lr_scales: dict[Tensor, float] = dict.fromkeys(agent.critic.parameters(), args.critic_lr_scale)
+    adam = Adam(agent.parameters(), args.learning_rate, lr_scales)
+    scale_rewards = RewardScaler(args.num_envs, args.gamma, args.reward_clip).to(device)
     if keep:
         keep(adam=adam, reward_scaler=scale_rewards)
     fast_update = compiled(update, device) if args.compile else update
@@ -378,12 +383,13 @@ class Agent(nn.Module):
         observations = getattr(env, "single_observation_space", None) or env.observation_space
         self.to_env = DiscreteActions(getattr(env, "single_action_space", None) or env.action_space)
         self.features = features_of(observations)
-        self.normaliser = Normaliser(self.features.size, args.norm_obs)
+        self.normaliser = Normaliser(self.features.size, args.norm_obs, args.constant_var)
         # (A, M): padding, where a dimension has fewer than M choices.
         self.absent = nn.Buffer(torch.as_tensor(self.to_env.absent))
         # A tiny last layer starts with all actions about equally likely.
         self.actor = mlp(self.features.size, self.absent.numel(), args, last_gain=0.01)
-        self.critic = mlp(self.features.size, 1, args, last_gain=1.0)
+        critic = _norm_mlp if args.norm_critic else mlp
+        self.critic = critic(self.features.size, 1, args, last_gain=1.0)
         self.kl_coef = nn.Buffer(torch.tensor(1.0))  # The KL penalty's beta.
         self.action_masks = args.action_masks
         self.masked = False  # Whether it has learned with a mask.
@@ -448,6 +454,14 @@ def mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequentia
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(first, activation(), second, activation(), last)
+
+
+def _norm_mlp(inputs: int, outputs: int, args: Args, last_gain: float) -> nn.Sequential:
+    """LayerNorm keeps a network able to learn while its targets move (arXiv 2402.18762)."""
+    wide = replace(args, hidden_size=2 * args.hidden_size, activation="relu")
+    first, relu, second, *rest = mlp(inputs, outputs, wide, last_gain)
+    norm = nn.LayerNorm(wide.hidden_size, elementwise_affine=False)
+    return nn.Sequential(first, norm, relu, second, norm, *rest)
 
 
 # ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
@@ -548,9 +562,9 @@ def explained_variance(value: Tensor, target: Tensor) -> Tensor:
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
-    def __init__(self, size: int, enabled: bool) -> None:
+    def __init__(self, size: int, enabled: bool, constant_var: float = 0) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.constant_var = enabled, constant_var
         self.mean = nn.Buffer(torch.zeros(size))
         self.var = nn.Buffer(torch.ones(size))
         self.count = nn.Buffer(torch.tensor(0))
@@ -565,15 +579,17 @@ class Normaliser(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return x
-        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10)
+        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
+        var = self.var.add(constant, alpha=self.constant_var)
+        return ((x - self.mean) / (var + 1e-8).sqrt()).clamp(-10, 10)
 
 
 class RewardScaler(nn.Module):
     """Divides rewards by the spread of the discounted return, so one step size suits any task."""
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    def __init__(self, num_envs: int, gamma: float, clip: float = 0) -> None:
         super().__init__()
-        self.gamma = gamma
+        self.gamma, self.clip = gamma, clip or math.inf
         self.returns = Normaliser(1, enabled=True)
         self.running = nn.Buffer(torch.zeros(num_envs), persistent=False)
 
@@ -585,10 +601,10 @@ class RewardScaler(nn.Module):
             running = carry_t * returns[-1]
         self.running.copy_(running)
         self.returns.observe(torch.stack(returns)[... if real is None else real].view(-1, 1))
-        # The floor keeps rewards that hardly vary, like 100 +- 1, from all being clipped to 10.
+        # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
         spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (reward / spread).clamp(-10, 10)
+        return (reward / spread).clamp(-self.clip, self.clip)
 
 
 class Adam(nn.Module):
@@ -1266,7 +1282,6 @@ import traceback
 import zipfile
 from collections import defaultdict
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.metadata import version
 
@@ -1282,7 +1297,15 @@ from tqdm import tqdm
 
 FORMAT = 2  # The version of what a checkpoint holds.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-_FORMAT_1_SETTINGS: dict[str, Any] = {"workers": 1, "batched": False, "action_masks": "info"}
+_FORMAT_1_SETTINGS: dict[str, Any] = {
+    "workers": 1,
+    "batched": False,
+    "action_masks": "info",
+    "constant_var": 0.0,
+    "reward_clip": 10.0,
+    "critic_lr_scale": 1.0,
+    "norm_critic": False,
+}
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
 _SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
@@ -1899,7 +1922,7 @@ def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
 def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
     args, checkpoint = read_checkpoint(run_dir, **changes)
-    _refuse_changes(args, checkpoint, ["activation", "hidden_size", "norm_obs"])
+    _refuse_changes(args, checkpoint, ["activation", "hidden_size", "norm_critic", "norm_obs"])
     if "env_id" not in changes:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)

@@ -4,8 +4,10 @@
 
 Every measurement is a process of its own, held to the same cores. The contenders take turns, and
 ratios are taken within a round, because a machine's speed drifts. Run it on an idle Linux machine.
+A peer that is not installed is left out.
 """
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -39,13 +41,15 @@ def ppo(num_envs: int, num_steps: int, epochs: int, minibatches: int) -> dict[st
     return dict(zip(names, (num_envs, num_steps, epochs, minibatches), strict=True))
 
 
-_PEERS = "SB3", "SBX", "rsl_rl"
+_PEERS = {"SB3": "stable_baselines3", "SBX": "sbx", "rsl_rl": "rsl_rl"}  # With their modules.
 SB3, SBX = Contender("SB3", "SB3"), Contender("SBX", "SBX")
 MLP = {"threads": 1, "hidden_size": 64, "norm_obs": True}
 ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantages once a rollout.
 EAGER = ONCE | {"compile": False}
 # The peers have none of these additions.
-PLAIN = {"max_kl": 0.0, "bound_coef": 0.0, "norm_critic": False}
+PLAIN = {"max_kl": 0.0, "bound_coef": 0.0, "norm_critic": False, "noise_memory": 0.0}
+_PLAIN_B = {name: x for name, x in PLAIN.items() if name != "noise_memory"}
+_PLAIN_DISCRETE = {"norm_critic": False}
 _PLAIN_TEAM = {"bound_coef": 0.0, "norm_critic": False}
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
 SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
@@ -74,8 +78,8 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
         [
             SB3,
             SBX,
-            Contender("ppo_discrete --compile", "ppo_discrete", ONCE),
-            Contender("ppo_discrete", "ppo_discrete", EAGER),
+            Contender("ppo_discrete --compile", "ppo_discrete", ONCE | _PLAIN_DISCRETE),
+            Contender("ppo_discrete", "ppo_discrete", EAGER | _PLAIN_DISCRETE),
             Contender("environments alone", "ppo_discrete", environments_only=True),
         ],
     ),
@@ -85,9 +89,9 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             SB3,
             SBX,
             Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
-            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE | PLAIN),
+            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE | _PLAIN_B),
             Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER | PLAIN),
-            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER | PLAIN),
+            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER | _PLAIN_B),
             Contender("environments alone", "ppo_continuous", environments_only=True),
         ],
     ),
@@ -248,8 +252,11 @@ def race(workload: str, rounds: int, beside: Path | None = None) -> str:
     settings, contenders = WORKLOADS[workload]
     if not torch.cpu._is_avx512_bf16_supported():  # Then float32 is the default anyway.
         contenders = [x for x in contenders if "precision" not in x.changes]
+    absent = [name for name, module in _PEERS.items() if not importlib.util.find_spec(module)]
+    contenders = [x for x in contenders if x.program not in absent]
     ours = [x for x in contenders if x.program not in _PEERS and not x.environments_only]
-    ours = [x for x in ours if "workers" not in x.changes]  # Older scripts have no such flag.
+    if beside and "workers" not in (beside / "ppo_continuous.py").read_text("utf-8"):
+        ours = [x for x in ours if "workers" not in x.changes]
     twins = {x.label: replace(x, label=f"beside {x.label}", root=beside) for x in ours if beside}
     contenders = [y for x in contenders for y in (x, twins.get(x.label)) if y]
     results: dict[str, Runs] = {x.label: [] for x in contenders}

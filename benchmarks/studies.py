@@ -281,7 +281,8 @@ _AS_WRITTEN: dict[str, list[Job]] = {
     "ppo-b": cross("ppo_b_mujoco", DEFAULT, DICE_TASKS[:4]),
     "pong": cross("ppo_b_atari", DEFAULT, ["ALE/Pong-v5"], seeds=1),
     "dice": [
-        *cross("dice_ppo", DEFAULT, DICE_TASKS),
+        *cross("dice_ppo", DEFAULT, DICE_TASKS[:1], seeds=5),
+        *cross("dice_ppo", DEFAULT, DICE_TASKS[1:]),
         *cross("dice_ppo", {"400k": {"total_timesteps": 400_000}}, ["CartPole-v1"]),
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS[:2]),
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS[1:2]),
@@ -343,7 +344,14 @@ _AS_WRITTEN: dict[str, list[Job]] = {
 # When a default changes, its old value goes here, as in "dice_ppo": {"learning_rate": 0.0007}. So
 # does the value of a new setting that gives the old behaviour. The studies then keep them as flags,
 # and with them their stored runs and their verdicts...
-_EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {}
+_CLIPPED = {"reward_clip": 10.0, "constant_var": 0.0}
+_EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ppo_discrete": _CLIPPED | {"gamma": 0.99, "norm_critic": False, "critic_lr_scale": 1.0},
+    "ppo_continuous": _CLIPPED | {"learning_rate": 0.0004, "noise_memory": 0.0},
+    "ppo_b_mujoco": _CLIPPED,
+    "dice_ppo": _CLIPPED | {"init_noise": 1.3},
+    "dice_sac": {"constant_var": 0.0},
+}
 # ...all but these, which follow the scripts, and have to be run again.
 _FOLLOW_THE_DEFAULTS = "ppo", "ppo-b", "dice"
 

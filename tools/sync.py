@@ -19,7 +19,7 @@ PER_SCRIPT |= {"_critic_outputs", "_check_fit"}
 # scripts that are joined by a plus.
 OWN = {
     "Rollout": "ppo_discrete ppo_b_atari",
-    "collect": "ppo_discrete dice_ppo ppo_b_atari",
+    "collect": "ppo_continuous ppo_discrete dice_ppo ppo_b_atari",
     "Batch": "ppo_discrete dice_ppo dice_sac ppo_b_atari",
     "estimate": "ppo_discrete ppo_b_atari",
     "update": "dice_ppo dice_sac ppo_b_atari",
