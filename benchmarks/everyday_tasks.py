@@ -49,7 +49,7 @@ class Harvest(gym.Env):
         return self._observe(), reward, over, False, {}
 
     def _observe(self) -> np.ndarray:
-        obs = np.zeros(5, dtype=np.float32)
+        obs: np.ndarray = np.zeros(5, dtype=np.float32)
         obs[0], obs[1 + self.cue] = self.time / self.LENGTH, self.time == self.LENGTH - 1
         return obs
 
