@@ -270,6 +270,12 @@ def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> 
 
 
 _AS_WRITTEN: dict[str, list[Job]] = {
+    # The scores of today's defaults.
+    "defaults": [
+        *cross("ppo_continuous", DEFAULT, DICE_TASKS),
+        *cross("dice_ppo", DEFAULT, DICE_TASKS[:1], seeds=5),
+        *cross("dice_ppo", DEFAULT, mujoco("Hopper Ant")),
+    ],
     # The scores that each script is held to.
     "ppo": [
         *cross("ppo_discrete", DEFAULT, ["CartPole-v1", "Acrobot-v1"]),
@@ -281,8 +287,7 @@ _AS_WRITTEN: dict[str, list[Job]] = {
     "ppo-b": cross("ppo_b_mujoco", DEFAULT, DICE_TASKS[:4]),
     "pong": cross("ppo_b_atari", DEFAULT, ["ALE/Pong-v5"], seeds=1),
     "dice": [
-        *cross("dice_ppo", DEFAULT, DICE_TASKS[:1], seeds=5),
-        *cross("dice_ppo", DEFAULT, DICE_TASKS[1:]),
+        *cross("dice_ppo", DEFAULT, DICE_TASKS),
         *cross("dice_ppo", {"400k": {"total_timesteps": 400_000}}, ["CartPole-v1"]),
         *cross("dice_ppo", {"grid": DICE_GRID}, DICE_GRIDS[:2]),
         *cross("dice_ppo", {"door-key": DICE_DOOR_KEY}, DICE_GRIDS[1:2]),
@@ -353,7 +358,7 @@ _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "dice_sac": {"constant_var": 0.0},
 }
 # ...all but these, which follow the scripts, and have to be run again.
-_FOLLOW_THE_DEFAULTS = "ppo", "ppo-b", "dice"
+_FOLLOW_THE_DEFAULTS = ("defaults",)
 
 
 def _keep_earlier_defaults(studies: dict[str, list[Job]]) -> dict[str, list[Job]]:

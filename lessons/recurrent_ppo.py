@@ -93,10 +93,9 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
-    # The critic learns best if its targets are about 1 in size, whatever the task's units. The
-    # scale is itself an estimate, and wild in the first steps: hence the clip.
+    # The critic learns best if its targets are about 1 in size, whatever the task's units. Many
+    # libraries then clip, which makes all the prizes at the end of a long episode look alike.
     envs = gym.wrappers.vector.NormalizeReward(envs, args.gamma)
-    envs = gym.wrappers.vector.TransformReward(envs, lambda reward: reward.clip(-10, 10))
     return envs
 
 
