@@ -533,8 +533,10 @@ class Scoreboard(nn.Module):
 
     def record(self, reward: np.ndarray, ended: np.ndarray, real: Any = True) -> Iterable[tuple]:
         """Count one step of each environment. Yields tags and values for the episodes it ends."""
-        self.returns += reward
-        self.lengths += real
+        self.returns[:] += reward
+        self.lengths[:] += real
+        if not ended.any():
+            return
         # For one number at a time, NumPy is many times quicker than torch.
         last_100, total, episodes = self.last_100.numpy(), self.total.numpy(), self.episodes.numpy()
         for i in ended.nonzero()[0]:
@@ -917,7 +919,7 @@ class FlatEnv(gym.Wrapper):
         self.features = features
         if features:
             self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
-            self.metadata = env.metadata | {"gives_features": True}
+            self.metadata = env.metadata | {"gives_features": True, "wrappers": str(env)}
         # The checker of gym.make would trip over a fault first, and it looks only at the start.
         for done in "checked_reset", "checked_step", "checked_data_reuse":
             env.set_wrapper_attr(done, True, force=False)
@@ -975,6 +977,9 @@ class _Batched(gym.vector.VectorWrapper):
         self.late = mode == "NextStep"  # Then restarting takes a step of its own.
         if self.late and args.num_steps == 1:
             raise RunError("--num-steps must be 2 or more, or a rollout could hold only restarts.")
+        wrappers = envs, envs.metadata.get("wrappers"), getattr(envs.unwrapped, "envs", None)
+        if "NormalizeObservation" in str(wrappers):
+            print("NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs.")
         # Some give features already, as those from `vectorise` do.
         flat = gym.spaces.Box(-np.inf, np.inf, (agent.features.size,))
         space = getattr(envs, "single_observation_space", flat)
@@ -1045,7 +1050,7 @@ def _say_once(owner: Any, text: str) -> None:
 
 def _as_given(action: np.ndarray, obs: Any) -> Any:
     """A simulator that gives tensors gets its actions as tensors, on its device."""
-    like = tree_leaves(obs)[0]
+    like = obs if isinstance(obs, np.ndarray) else tree_leaves(obs)[0]
     return torch.as_tensor(action, device=like.device) if isinstance(like, Tensor) else action
 
 
@@ -1186,6 +1191,7 @@ import warnings
 import zipfile
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from importlib.machinery import PathFinder
 from importlib.metadata import version
 
@@ -1216,7 +1222,8 @@ _FORMAT_1_SETTINGS: dict[str, Any] = {
 }
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
-_SOURCE = _FILE and hashlib.sha256(_FILE.read_text("utf-8").encode()).hexdigest()[:12]
+_TEXT = _FILE.read_text("utf-8").encode() if _FILE else b""
+_SOURCE = _FILE and hashlib.sha256(_TEXT).hexdigest()[:12]
 
 
 def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
@@ -1554,6 +1561,9 @@ class Run(ExitStack):
         for name, state in self.checkpoint.get("state", {}).items():
             restore(self.modules[name], state)
         self.sources = [*self.checkpoint.get("sources", [])]
+        self.ending = self.checkpoint.get("ending", [])  # The last tenth: (step, total, episodes).
+        self.probes = _Probes(modules.get("agent"))
+        _check_probes(self.probes.twin, self.checkpoint)
         self.folder = self.claim_folder()
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
@@ -1561,6 +1571,8 @@ class Run(ExitStack):
         with self._writing():
             self._write_files()  # First of all, so that a folder with a log can be resumed.
             self._open_writer()
+            if _SOURCE:
+                write_atomically(self.folder / f"script-{_SOURCE}.py", _TEXT)
         self.callback(self.save)
         print(f"Saving to {self.folder}", flush=True)
         self.bar = self.enter_context(
@@ -1655,6 +1667,9 @@ class Run(ExitStack):
                 values = values if num_envs <= 64 else [np.mean(values)]
                 for step, value in enumerate(values, self.steps + 1 - len(values)):
                     self.writer.add_scalar(tag, value, step)
+        if ends := [x for row in rows for tag, x in row if tag == "charts/episodic_return"]:
+            kept = [x for x in self.ending if x[0] > 0.9 * self.steps]
+            self.ending = [*kept, (self.steps, float(sum(ends)), len(ends))]
 
         # The steady speed leaves out all up to the first update, which includes compiling.
         self.seconds = time.perf_counter() - self.started
@@ -1675,7 +1690,9 @@ class Run(ExitStack):
             "counters": (self.steps, self.seconds, self.sps),
             "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
             "sources": [*self.sources],
+            "ending": self.ending,
         }
+        total, episodes = (sum(x[i] for x in self.ending) for i in (1, 2))
         self.result = {
             "script": SCRIPT,
             "file": _FILE and _FILE.name,
@@ -1686,6 +1703,7 @@ class Run(ExitStack):
             "seconds": self.seconds,
             "sps": self.sps,
             **self.scoreboard.summary(),
+            "reward_last_tenth": total / episodes if episodes else None,
             "settings": self.settings,
             "versions": library_versions(),
         }
@@ -1697,10 +1715,53 @@ class Run(ExitStack):
 
     def _write_files(self) -> None:
         buffer = io.BytesIO()
-        torch.save(self.checkpoint, buffer)
+        torch.save(self.checkpoint | self.probes.answers(self.checkpoint["state"]), buffer)
         write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
         write_atomically(self.folder / "result.json", json.dumps(self.result, indent=2).encode())
         self.saved_at = time.perf_counter()
+
+
+class _Probes:
+    """Raw observations and an agent's actions, by which to tell later that it is still the same."""
+
+    def __init__(self, agent: Any) -> None:
+        self.twin: Any = None  # It takes a checkpoint's weights, while the agent goes on learning.
+        with suppress(Exception):  # An agent of your own may not allow this, and is then unchecked.
+            self.twin, space = deepcopy(agent).cpu(), deepcopy(_raw_space(agent))
+            space.seed(0)
+            self.observations = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+
+    def answers(self, state: dict[str, Any]) -> dict[str, Any]:
+        with suppress(Exception):
+            self.twin.load_state_dict(state["agent"])
+            return {"probes": (self.observations, _actions(self.twin, self.observations))}
+        return {}
+
+
+def _raw_space(agent: Any) -> gym.Space:
+    return agent.features.space
+
+
+def _actions(agent: Agent, observations: list[Any]) -> Tensor:
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+        actions = [agent.act(tree_map(Tensor.numpy, obs)) for obs in observations]
+    return torch.tensor(np.array(actions, dtype=float)).view(len(actions), -1)
+
+
+def _check_probes(agent: Agent, checkpoint: dict[str, Any]) -> None:
+    """Say so if the agent does not act as it did. Another CPU's rounding may tip one choice."""
+    if "probes" not in checkpoint:
+        return
+    observations, then = checkpoint["probes"]
+    with suppress(Exception):  # Failing at them is acting otherwise too.
+        now, slack = _actions(agent, observations), 0.03 * then.nan_to_num().std().item()
+        if now.isclose(then, 0.03, slack, equal_nan=True).all(1).sum() >= len(then) - 1:
+            return
+    print(
+        "Warning: this agent does not act as it did in training. The action bounds, the order of\n"
+        "the observation's parts or the script have changed. The run's folder has its script.",
+        file=sys.stderr,
+    )
 
 
 def plain_settings(args: Args) -> dict[str, Any]:
@@ -1834,6 +1895,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
+    _check_probes(agent, checkpoint)
     return agent.eval()
 
 
@@ -1870,13 +1932,15 @@ def _play(agent: Agent, env: gym.Env, sample: bool, seed: int | None, gif: Path 
     """The raw return of one episode."""
     obs, info = env.reset(seed=seed)
     film = Film(env, gif) if gif else None
-    score, terminated, truncated = 0.0, False, False
+    score, steps, terminated, truncated = 0.0, 0, False, False
     while not (terminated or truncated):
         obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
         check_finite("reward", np.asarray(reward))
-        score += float(reward)
+        score, steps = score + float(reward), steps + 1
         if film:
             film.shoot()
+    if steps == 10_000 and not terminated:
+        _say_once(agent, "Cut at 10,000 steps. For more, give --env-kwargs max_episode_steps=N.")
     _see(agent, obs)  # Nothing acts on the last observation, but a fault in it is still a fault.
     if film:
         film.save()
@@ -2027,6 +2091,7 @@ def run_command() -> None:
     _, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     print(f"Mean return of the last 100 episodes: {format_score(result['reward_100'])}")
+    print(f"Mean return in the run's last tenth: {format_score(result['reward_last_tenth'])}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
     watch = [*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]
     print("Watch it:", shlex.join(watch))

@@ -39,6 +39,7 @@ OWN = {
     "_FORMAT_1_SETTINGS": "ppo_b_mujoco ppo_discrete dice_ppo dice_sac ppo_b_atari",
     "train": "dice_ppo dice_sac ppo_b_atari",
     "_build_agent": "ppo_b_atari",
+    "_raw_space": "ppo_b_atari",
     "check_rollout": "dice_ppo",
     "bytes_per_sample": "ppo_discrete dice_ppo ppo_b_atari",
     "make_env": "ppo_discrete ppo_b_atari",
