@@ -7,18 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-
-def _lines(path: Path) -> list[bytes]:
-    """The lines that are not blank. A missing file has none."""
-    return list(filter(bytes.strip, path.read_bytes().splitlines())) if path.is_file() else []
-
-
-def _parse(line: bytes) -> Any:
-    """What a line holds, or None if it is not JSON."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
+from ppolab.summaries import json_lines, parse_line
 
 
 def _add(path: Path, name: str, run: dict[str, Any], replaces: Callable[[Any], bool]) -> None:
@@ -27,7 +16,7 @@ def _add(path: Path, name: str, run: dict[str, Any], replaces: Callable[[Any], b
     Sweeps take turns, and the file is swapped whole, so that no reader or crash meets half of it.
     """
     with FileLock(path.with_suffix(".lock")):
-        lines = [line for line in _lines(path) if not replaces(_parse(line))]
+        lines = [line for line in json_lines(path) if not replaces(parse_line(line))]
         lines.append(json.dumps({"name": name} | run).encode())
         draft = path.with_suffix(".draft")
         draft.write_bytes(b"".join(line + b"\n" for line in sorted(lines)))

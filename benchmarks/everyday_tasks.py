@@ -54,5 +54,5 @@ class Harvest(gym.Env):
         return obs
 
 
-gym.register("Dial-v0", Dial)
-gym.register("Harvest-v0", Harvest)
+gym.register("Dial-v0", f"{__name__}:Dial")
+gym.register("Harvest-v0", f"{__name__}:Harvest")

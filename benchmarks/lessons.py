@@ -21,7 +21,8 @@ import torch
 import tyro
 from matplotlib.figure import Figure
 
-from benchmarks._store import _add, _lines
+from benchmarks._store import _add
+from ppolab.summaries import json_lines
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks/lesson-results"
@@ -46,7 +47,7 @@ class Entry(NamedTuple):
         """A stored run, or nothing."""
         if self.path(seed).exists():
             return json.loads(self.path(seed).read_text())
-        runs = map(json.loads, _lines(RESULTS / "lessons.jsonl"))
+        runs = map(json.loads, json_lines(RESULTS / "lessons.jsonl"))
         return next((run for run in runs if run.pop("name") == self.path(seed).stem), {})
 
     def _store(self, seed: int, result: dict[str, Any]) -> None:

@@ -13,23 +13,23 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks._labels import _label
-from benchmarks.compare import _verdict
-from benchmarks.report import (
+from benchmarks.studies import _EARLIER, ROOT, STUDIES, SUMMARIES, Job, flags
+from dice_ppo import fuse_gradients, two_side_clip
+from ppo_b_mujoco import barrier_objective, clipped_objective, root_distance
+from ppolab.compare import verdict
+from ppolab.report import (
     Groups,
     Summary,
-    _scores,
-    _side,
+    better_side,
     comparison_table,
     group,
     last_tenth,
-    markdown,
     plot,
     score_table,
+    scores_of,
 )
-from benchmarks.studies import _EARLIER, ROOT, STUDIES, SUMMARIES, Job, flags
-from benchmarks.summaries import RETURN
-from dice_ppo import fuse_gradients, two_side_clip
-from ppo_b_mujoco import barrier_objective, clipped_objective, root_distance
+from ppolab.summaries import RETURN
+from ppolab.text import markdown
 
 FIGURES = ROOT / "docs/figures"
 RESULTS = ROOT / "docs/results.md"
@@ -118,7 +118,9 @@ def _cell(methods: dict[str, list[Summary]], name: str, base: str) -> str:
     """A method's score on a task, with an arrow if it is better or worse than the baseline's."""
     if name not in methods:
         return ""
-    side = _side(*_scores([methods[name], methods[base]], True)[1]) if base in methods else 0
+    side = (
+        better_side(*scores_of([methods[name], methods[base]], True)[1]) if base in methods else 0
+    )
     return last_tenth(methods[name]) + {1: " ↑", 0: "", -1: " ↓"}[side]
 
 
@@ -184,7 +186,7 @@ def _against_the_first(groups: Groups) -> str:
     for task, methods in groups.items():
         base, *others = methods
         lines += [
-            f"- On {task}, {_verdict(x, methods[x], base, methods[base], True)}" for x in others
+            f"- On {task}, {verdict(x, methods[x], base, methods[base], True)}" for x in others
         ]
     return "\n".join(lines)
 

@@ -22,8 +22,8 @@ from typing import Any
 import torch
 import tyro
 
-from benchmarks.report import markdown
 from benchmarks.studies import ROOT, flags
+from ppolab.text import markdown
 
 
 @dataclass(frozen=True)

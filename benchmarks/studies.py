@@ -3,57 +3,16 @@
 import importlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks._store import _lines, _parse
+from ppolab.launch import Program
+from ppolab.scripts import ROOT, flags, older_settings
+from ppolab.summaries import INCIDENTAL, is_result, json_lines, parse_line, read_json
 
-ROOT = Path(__file__).parent.parent
 SUMMARIES = ROOT / "benchmarks/results"
-# Settings that choose where and how fast a run happens, and not what it is.
-INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "workers", "agent"}
-_SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
 _EARLIER = "-earlier"  # Ends the name of a variant whose namesake has moved on to new defaults.
-
-
-def _older_settings(script: str) -> dict[str, Any]:
-    """The values that held before a script had these settings, for the runs that lack them."""
-    if script not in _SCRIPTS:  # The name may come from someone else's file: import only ours.
-        return {}
-    return getattr(importlib.import_module(script), "_FORMAT_1_SETTINGS", {})
-
-
-def _read_json(path: Path) -> Any:
-    """What a file holds, or None if it is missing or is not JSON."""
-    try:
-        return json.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError, RecursionError):
-        return None
-
-
-def _is_result(content: Any) -> bool:
-    """Whether some JSON is a run's result.json or its summary."""
-    match content:
-        case {
-            "script": str(),
-            "steps": int(),
-            "settings": {"env_id": str()},
-            "reward_100": int() | float() | None,
-            "reward_all": int() | float() | None,
-        }:
-            return True
-    return False
-
-
-@dataclass(frozen=True)
-class _Program:
-    """What it takes to start a job's trainer."""
-
-    script: Path
-    words: list[str]
-    variables: dict[str, str] = field(default_factory=dict)  # For its environment, on this machine.
-    modules: dict[str, bytes] = field(default_factory=dict)  # The user's files, for a Ray node.
 
 
 @dataclass(frozen=True)
@@ -74,7 +33,7 @@ class Job:
         args = importlib.import_module(self.script).Args(**self.settings)
         wanted = {name: x for name, x in asdict(args).items() if name not in INCIDENTAL}
         wanted = json.loads(json.dumps(wanted))  # As a result holds them: tuples become lists.
-        older = _older_settings(self.script)
+        older = older_settings(self.script)
         if wanted.get("action_masks") == "any" and ":" not in args.env_id:
             # A stock task gives a mask in `info` or not at all, so older runs saw every mask.
             older = older | {"action_masks": "any"}
@@ -87,32 +46,18 @@ class Job:
         A file of its own is found by its name, and a line of SCRIPT.jsonl by its settings alone.
         """
         names = self.name, self.name.replace(f"{_EARLIER}/", "/")
-        runs = [_read_json(summaries / f"{name}.json") for name in dict.fromkeys(names)]
+        runs = [read_json(summaries / f"{name}.json") for name in dict.fromkeys(names)]
         task = json.dumps(self.settings.get("env_id")).encode()  # Spares parsing most lines.
-        runs += [_parse(x) for x in _lines(summaries / f"{self.script}.jsonl") if task in x]
+        runs += [parse_line(x) for x in json_lines(summaries / f"{self.script}.jsonl") if task in x]
         own = filter(self._made, runs)
         return max(own, key=lambda run: bool(run.get("finished")), default=None)
 
     def _made(self, content: Any) -> bool:
         """Whether some JSON is a result of this job."""
-        return _is_result(content) and self.matches(content)
+        return is_result(content) and self.matches(content)
 
-    def _program(self) -> _Program:
-        return _Program(ROOT / f"{self.script}.py", flags(self.settings))
-
-
-def flags(settings: dict[str, Any]) -> list[str]:
-    """Settings as the words of a command line."""
-    words = []
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif isinstance(value, dict):
-            words += [f"--{flag}", *(f"{key}={x!r}" for key, x in value.items())]
-        else:
-            words += [f"--{flag}", str(value)]
-    return words
+    def program(self) -> Program:
+        return Program(ROOT / f"{self.script}.py", flags(self.settings))
 
 
 def cross(

@@ -16,8 +16,8 @@ from typing import Any
 
 import tyro
 
-from benchmarks.report import markdown
 from benchmarks.studies import ROOT, flags
+from ppolab.text import markdown
 
 ENV_ID = "benchmarks.finish_line:FinishLine-v0"
 RACES = {"CartPole-v1": ("ppo_discrete", 475), "HalfCheetah-v5": ("ppo_continuous", 3000)}

@@ -136,12 +136,16 @@ _BOTH: dict[str, Any] = {
     "norm_critic": True,
     "init_noise": 1.3,
     "init_log_std": None,
+    "reward_clip": 10.0,
+    "constant_var": 0.0,
+    "batched": False,
 }
 _PPO = _BOTH | {
     "num_envs": 16,
     "num_steps": 64,
     "update_epochs": 10,
     "max_kl": 0.02,
+    "noise_memory": 0.0,
     "learning_rate": 4e-4,
     "std_lr_scale": 2.0,
     "max_grad_norm": 0.5,

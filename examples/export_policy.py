@@ -23,6 +23,7 @@ import numpy as np
 import onnxruntime
 import torch
 import tyro
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 
@@ -95,6 +96,7 @@ def export(agent: Any, script: str) -> bytes:
         dynamic_shapes=[{0: batch} for _ in inputs],
         verbose=False,
     )
+    ClearMetadataAndDocStringPass()(program.model)  # Its stack traces hold this machine's paths.
     model = program.model_proto.SerializeToString()
     check(model, agent, inputs)
     return model

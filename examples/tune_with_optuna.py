@@ -6,6 +6,8 @@
 However the search is stopped, the same command goes on with it, and a larger --trials extends it.
 """
 
+import hashlib
+import inspect
 import os
 import shlex
 import sys
@@ -83,6 +85,35 @@ def search(study: optuna.Study, script: Any, args: Any, trials: int) -> None:
         print(f"trial {number + 1} of {trials}: {outcome} with {flags(trial.params)}", flush=True)
 
 
+def _fingerprint(script: Any, env: Any) -> str:
+    """A hash of the script, the environment's file, and the modules of the working folder."""
+    files = [Path(getattr(x, "__file__", None) or sys.prefix) for x in [*sys.modules.values()]]
+    here = {x for x in files if x.is_relative_to(Path.cwd()) and x.is_file()}
+    own = {x for x in here if not x.is_relative_to(sys.prefix)} - {Path(__file__)}
+    own |= {Path(script.__file__), Path(inspect.getfile(type(env.unwrapped)))}
+    return hashlib.sha256(b"".join(sorted(x.read_bytes() for x in own))).hexdigest()[:12]
+
+
+def _open(name: str, code: str, storage: Path, warm_up: int) -> optuna.Study:
+    """The search of this name. After an edit to the code it is another, and the first is kept."""
+    study = optuna.create_study(
+        study_name=name,
+        storage=f"sqlite:///{storage}",
+        load_if_exists=True,
+        direction="maximize",
+        pruner=optuna.pruners.MedianPruner(n_warmup_steps=warm_up),
+    )
+    if "code" not in study.user_attrs and study.trials:
+        print(
+            "This search kept no record of its code. If you have edited it, pick a new --storage."
+        )
+    elif study.user_attrs.get("code", code) != code:
+        print("The code has changed since the first search, so its trials do not count here.")
+        return _open(f"{name} (code {code})", code, storage, warm_up)
+    study.set_user_attr("code", code)
+    return study
+
+
 def flags(settings: dict[str, Any]) -> str:
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
 
@@ -121,14 +152,9 @@ def main(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     # Under the lock, a trial that is still marked as running can only be a dead one.
     with filelock.FileLock(f"{storage}.lock", timeout=0):
-        study = optuna.create_study(
-            # Scores of different tasks cannot be compared, so each task has a study of its own.
-            study_name=f"{shlex.join(task)} --seed {seed}",
-            storage=f"sqlite:///{storage}",
-            load_if_exists=True,
-            direction="maximize",
-            pruner=optuna.pruners.MedianPruner(n_warmup_steps=int(total_timesteps) // 3),
-        )
+        # Scores of different tasks cannot be compared, so each task has a study of its own.
+        name, code = f"{shlex.join(task)} --seed {seed}", _fingerprint(script, env)
+        study = _open(name, code, storage, int(total_timesteps) // 3)
         search(study, script, args, trials)
 
     if not study.get_trials(states=[TrialState.COMPLETE]):

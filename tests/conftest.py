@@ -1,13 +1,16 @@
+import functools
 import os
 import signal
 import sys
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
 import toy_envs
+from ppolab import __main__ as lab
 
 os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -61,3 +64,9 @@ def updates(monkeypatch):
         return calls
 
     return watch
+
+
+@pytest.fixture
+def ppolab(command):
+    """The same for `ppolab`."""
+    return functools.partial(command, SimpleNamespace(SCRIPT="ppolab", main=lab.main))

@@ -10,10 +10,10 @@ import tyro
 from PIL import Image
 
 import ppo_discrete
-from benchmarks import compare
 from benchmarks.studies import flags
-from benchmarks.summaries import RETURN
 from helpers import ROOT, run_python, tiny
+from ppolab import compare
+from ppolab.summaries import RETURN
 
 # A trainer that needs no torch. It scores LEVEL + --bonus + --seed, and notes each launch.
 STUB = """
@@ -76,7 +76,7 @@ def test_equal_methods_get_a_winner_one_time_in_twenty_at_most():
     def runs(spread):
         return [{"reward_100": score} for score in rng.normal(5, spread, 3)]
 
-    said = [compare._verdict("a", runs(1), "b", runs(2)) for _ in range(1000)]
+    said = [compare.verdict("a", runs(1), "b", runs(2)) for _ in range(1000)]
     assert 0.02 < np.mean(["too close" not in verdict for verdict in said]) < 0.06
 
 
@@ -85,7 +85,7 @@ def test_teams_are_judged_on_the_last_tenth():
         curves = [{RETURN: [[100, last + i]]} for i in range(3)]
         return [{"reward_100": recent, "steps": 100, "curves": x} | team for x in curves]
 
-    verdict = compare._verdict("team", runs(1, 50, agents=[{}, {}]), "lone", runs(9, 10))
+    verdict = compare.verdict("team", runs(1, 50, agents=[{}, {}]), "lone", runs(9, 10))
     assert verdict.startswith("team is better than lone: the last tenth's return is 51.0")
 
 
@@ -109,6 +109,25 @@ def test_the_flags_that_a_run_gets():
     assert [words[:-1] for words in launches()] == [
         [*shared, switch, "--seed", "4"] for switch in ("--norm-obs", "--no-norm-obs")
     ]
+
+
+@pytest.mark.parametrize("typed", ["size 3 wall size", "wall size size=3"])
+def test_a_varied_option_replaces_the_shared_one(typed):
+    stub("a.py", extra="args.env_kwargs = args.env_kwargs[:1]")
+    run(f"a.py --seeds 1 --vary env_kwargs.size=5,8 -- --env-kwargs {typed}")
+    assert [words[2:-3] for words in launches()] == [
+        ["--env-kwargs", f"size={size}", "wall", "size"] for size in (5, 8)
+    ]
+
+
+def test_a_script_that_lacks_the_varied_setting_runs_once_a_seed_as_the_baseline():
+    stub("a.py", extra="class Args:\n    seed: int")
+    stub("b.py", extra="class Args:\n    bonus: int")
+    text = run("a.py b.py --vary bonus=10,20")
+    assert sum("--bonus" not in words for words in launches()) == 3
+    for method in "b bonus=10", "b bonus=20":
+        assert f"{method} is better than a:" in text
+    assert text.count("3 and 3 seeds") == 3
 
 
 def test_only_what_changed_runs_again():
@@ -176,7 +195,6 @@ def test_a_failed_run_is_named_and_tried_again_and_the_others_go_on(capsys):
         ("a.py --vary gamma=1,,2", "--vary takes"),
         ("a.py --vary gamma=1,1", "repeats"),
         ("a.py --vary norm_obs=true,false -- --no-norm-obs", "repeats"),
-        ("a.py --vary env_kwargs.x=1,2 -- --env-kwargs x=3", "repeats"),
         ("a.py --vary seed=1,2", "--seeds"),
         ("a.py -- --run-dir=x", "under --out"),
         ("a.py --out a.py", "a.py"),
@@ -198,6 +216,7 @@ def test_a_wrong_flag_is_the_error_that_is_shown(capsys):
 def test_from_an_installed_package_with_the_users_own_environment():
     ignored = shutil.ignore_patterns("results", "__pycache__")
     shutil.copytree(ROOT / "benchmarks", "source/benchmarks", ignore=ignored)
+    shutil.copytree(ROOT / "ppolab", "source/ppolab", ignore=ignored)
     for path in [*ROOT.glob("*.py"), *(ROOT / x for x in ("pyproject.toml", "README.md"))]:
         shutil.copy(path, "source")
     offline = "--no-deps", "--no-index", "--no-build-isolation"
@@ -210,7 +229,7 @@ def test_from_an_installed_package_with_the_users_own_environment():
     settings = flags(tiny(ppo_discrete))
     words = "ppo_discrete.py", "my_edit.py", "--seeds", 1, "--workers", 1, "--", *settings
     env = {"PYTHONPATH": str(Path("site").absolute())}
-    code, output = run_python("-m", "benchmarks.compare", *words, env=env, cwd="project")
+    code, output = run_python("../site/bin/ppolab", "compare", *words, env=env, cwd="project")
     assert code == 0, output
     assert f"installed {Path('site/ppo_discrete.py').absolute()}" in output
     assert "On toy_envs:Probe-v0, my_edit against ppo_discrete: too close to tell" in output

@@ -26,7 +26,9 @@ def blocks(page, language):
 
 def commands(page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    return [line for line in lines if line.startswith("python ") and "venv" not in line]
+    return [
+        line for line in lines if line.startswith(("python ", "ppolab ")) and "venv" not in line
+    ]
 
 
 IN_SCRIPTS = [line for x in ALL for line in re.findall(r"    (python .*)", x.__doc__)]
@@ -34,6 +36,7 @@ IN_SCRIPTS = [line for x in ALL for line in re.findall(r"    (python .*)", x.__d
 
 @pytest.mark.parametrize("line", [line for page in PAGES for line in commands(page)] + IN_SCRIPTS)
 def test_commands_parse(line):
+    line = re.sub(r"^(python -m )?ppolab ", "python ppolab.", line)
     name, *words = [word for word in shlex.split(line, comments=True)[1:] if word != "-m"]
     module = importlib.import_module(name.removesuffix(".py").replace("/", "."))
     if module in ALL:
@@ -51,9 +54,9 @@ def test_commands_parse(line):
 def offered_flags():
     """The fields of every Args and Command, and the parameters of every main, as flags."""
     found = {"--help"}
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("[bel]*/*.py")]:
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("[belp]*/*.py")]:
         for node in ast.parse(path.read_text("utf-8")).body:
-            if getattr(node, "name", None) in ("Args", "Command"):
+            if getattr(node, "name", None) in ("Args", "Command", "Options"):
                 fields = {x.target.id: x for x in node.body if isinstance(x, ast.AnnAssign)}
             elif getattr(node, "name", None) == "main":
                 fields = {x.arg: x for x in [*node.args.args, *node.args.kwonlyargs]}

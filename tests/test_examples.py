@@ -158,6 +158,17 @@ def test_a_killed_search_goes_on_as_if_it_had_never_stopped(monkeypatch):
     assert len({str(params) for _, params, _ in outcomes("unbroken.db")}) == 3
 
 
+def test_trials_from_before_an_edit_to_the_environment_do_not_count(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path.cwd())
+    scores = iter([9.0, 1.0])
+    monkeypatch.setattr(tune_with_optuna, "run_trial", lambda *_: next(scores))
+    Path("edited.py").write_text("import prize\n" + MORTAL.replace("Mortal", "Edited"))
+    for prize, best in ("X = 9", "9.00"), ("X = 1", "1.00"), ("X = 1", "1.00"), ("X = 9", "9.00"):
+        Path("prize.py").write_text(prize)
+        tune_with_optuna.main("edited:Edited-v0", (), 2048, trials=1)
+        assert f"Best return: {best}" in capsys.readouterr().out
+
+
 def test_a_search_prunes_survives_divergence_and_prints_a_command(monkeypatch, capsys, command):
     def learn(agent, envs, args):
         first, final = next(returns), args.final_step
@@ -291,6 +302,8 @@ def test_onnxruntime_agrees_with_act(script, env, kwargs):
     agent = lively_run(script, env, kwargs)
     export_policy.main(script.SCRIPT, Path("run"), Path("policy.onnx"))
     assert sorted(path.name for path in Path().iterdir()) == ["policy.onnx", "run"]
+    for place in ROOT, Path(torch.__file__).parent:
+        assert str(place).encode() not in Path("policy.onnx").read_bytes()
 
     task = getattr(toy_envs, env)(**kwargs)
     inputs = {"obs": np.array([task.reset(seed=seed)[0] for seed in range(60)])}

@@ -14,9 +14,9 @@ from scipy import stats
 
 import dice_ppo
 import ppo_discrete
-from benchmarks import report
-from benchmarks.summaries import RETURN, find_summaries, summarise, write_summary
 from helpers import ROOT, run_python, train
+from ppolab import report
+from ppolab.summaries import RETURN, find_summaries, summarise, write_summary
 
 
 def store(path, score, seed=1, settings=None, **changes):

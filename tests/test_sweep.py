@@ -70,7 +70,7 @@ def run_three(monkeypatch, capsys, ray=None):
 
 def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
     fresh, broken = run_three(monkeypatch, capsys)
-    monkeypatch.setattr(sweep, "launch", lambda *_: pytest.fail("ran a finished job again"))
+    monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("ran a finished job again"))
     Path("summaries", f"{broken.name}.json").unlink()
     assert sweep.sweep([fresh, broken], Path("runs"), Path("summaries"), 2, None) == 0
     assert broken.summary(Path("summaries"))
@@ -135,7 +135,7 @@ def store(*jobs):
 @pytest.fixture
 def gathered(monkeypatch):
     """An empty file for all of a script's summaries. Nothing may train."""
-    monkeypatch.setattr(sweep, "launch", lambda *_: pytest.fail("trained"))
+    monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
     sweep.unpack({"ppo_discrete.jsonl": b""}, Path("summaries"))
     return Path("summaries/ppo_discrete.jsonl")
 
@@ -184,7 +184,7 @@ def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
         run = {key: value for key, value in x.summary().items() if key != "name"}
         sweep.unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
     (folder / "ppo_continuous.jsonl").touch()
-    monkeypatch.setattr(sweep, "launch", lambda *_: pytest.fail("trained"))
+    monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
     sweep.main("a2c", summaries=folder)
     assert f"0 of {len(jobs)} runs to do" in capsys.readouterr().out
     report.main([folder])

@@ -1,0 +1,39 @@
+"""usage: ppolab COMMAND ...
+
+  show RUN                        draw a run's curves, say what they show and what to try next
+  film RUN OUT.mp4                film its agent as MP4 or GIF, or watch it with --live
+  train SCRIPT [...] -- FLAGS     train with tests on the way, and keep the best agent
+  compare SCRIPT... -- FLAGS      run scripts over seeds and settings, and give a verdict
+  report FOLDER...                curves and a table for runs that you already have
+
+Each takes --help.
+"""
+
+import importlib
+import sys
+
+import tyro
+
+from ppolab.text import print_any_text
+
+_COMMANDS = "show", "film", "train", "compare", "report"
+
+
+def main() -> None:
+    print_any_text()
+    name, *words = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print(__doc__)
+        return
+    if name not in _COMMANDS:
+        sys.exit(f"error: there is no command {name!r}. Choose from: {', '.join(_COMMANDS)}")
+    try:
+        command = importlib.import_module(f"ppolab.{name}").main
+        tyro.cli(command, args=words, prog=f"ppolab {name}")
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

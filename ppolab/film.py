@@ -1,0 +1,152 @@
+"""Film a run's agent, or watch it in a window.
+
+ppolab film agents/cartpole cartpole.mp4
+ppolab film runs/hopper --live --episodes 3
+"""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from fractions import Fraction
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from ppolab.scripts import optional, script_of
+from ppolab.text import number
+
+_Frames = Iterator[np.ndarray]  # Each is (H, W, 3).
+_LONGEST_GIF = 2000  # Frames. They are all held in memory.
+
+
+def _play(script: Any, agent: Any, env: Any, seed: int, episodes: int, sample: bool) -> _Frames:
+    script.seed_everything(seed)
+    for episode in range(episodes):
+        obs, info = env.reset(seed=None if episode else seed)
+        score, steps, terminated, truncated = 0.0, 0, False, False
+        yield _frame(env)
+        while not (terminated or truncated):
+            obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
+            score, steps = score + reward, steps + 1
+            yield _frame(env)
+        ending = "" if terminated else ", cut off by a time limit"
+        print(f"Episode {episode + 1}: return {number(score)} in {steps} steps{ending}.")
+
+
+def _frame(env: Any) -> np.ndarray:
+    try:
+        return np.asarray(Image.fromarray(np.asarray(env.render())).convert("RGB"))
+    except Exception as error:
+        sys.exit(
+            f"error: cannot render rgb_array frames: {error!r}\n"
+            "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+        )
+
+
+def _write_gif(frames: _Frames, fps: float, file: BinaryIO) -> None:
+    stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
+    kept = islice(frames, 0, _LONGEST_GIF * stride, stride)
+    first, *rest = (Image.fromarray(frame).quantize() for frame in kept)
+    duration = round(1000 * stride / fps, -1)
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+    if next(frames, None) is not None:
+        print(f"The GIF ends after {_LONGEST_GIF} frames. An MP4 has no limit.")
+
+
+def _write_mp4(frames: _Frames, fps: float, file: BinaryIO) -> None:
+    av, first = optional("av", "an MP4"), next(frames)
+    with av.open(file, "w", format="mp4") as movie:
+        stream = movie.add_stream("h264", rate=Fraction(fps).limit_denominator(1000))
+        stream.pix_fmt = "yuv420p"  # Every player takes it. Its sides must be even.
+        stream.height, stream.width = (side + side % 2 for side in first.shape[:2])
+        for frame in chain([first], frames):
+            movie.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        movie.mux(stream.encode())
+
+
+def _shown(frames: _Frames, fps: float) -> _Frames:
+    """The frames, each once it has been on the screen, until the window is closed."""
+    pygame, first = optional("pygame", "--live"), next(frames)
+    pygame.display.init()
+    try:
+        hidden = pygame.display.get_driver() in ("offscreen", "dummy")
+        if hidden and not os.environ.get("SDL_VIDEODRIVER"):
+            sys.exit("error: --live needs a screen. Leave it out, and name a file such as out.mp4.")
+        window, clock = pygame.display.set_mode(first.shape[1::-1]), pygame.time.Clock()
+        for frame in chain([first], frames):
+            window.blit(pygame.surfarray.make_surface(frame.swapaxes(0, 1)), (0, 0))
+            pygame.display.flip()
+            yield frame
+            clock.tick(fps)
+            if any(event.type == pygame.QUIT for event in pygame.event.get()):
+                return
+    finally:
+        pygame.display.quit()
+
+
+_WRITERS = {".gif": _write_gif, ".mp4": _write_mp4}
+
+
+def _write(frames: _Frames, fps: float, out: Path) -> None:
+    """A new file, which is removed again if filming fails."""
+    with out.open("xb") as file:
+        try:
+            _WRITERS[out.suffix.lower()](frames, fps, file)
+        except BaseException:
+            file.close()
+            out.unlink()
+            raise
+    print(f"Wrote {out}.")
+
+
+def main(
+    run: Path,
+    out: Path | None = None,
+    /,
+    live: bool = False,
+    episodes: int = 1,
+    sample: bool = False,
+    script: str | None = None,
+    env_id: str | None = None,
+    env_kwargs: tuple[str, ...] = (),
+) -> None:
+    """Film a run's agent, or watch it in a window.
+
+    Args:
+        run: The folder of the run.
+        out: A new .mp4 or .gif file.
+        live: Show the episodes in a window.
+        episodes: How many to play.
+        sample: Draw actions as in training, not the likeliest.
+        script: Your copy of the script, if the run needs it.
+        env_id: Another environment than the run's.
+        env_kwargs: Options of the environment to add or change: key=value key=value
+    """
+    run, out = run.expanduser(), out and out.expanduser()
+    if episodes < 1:
+        sys.exit(f"error: --episodes must be 1 or more, not {episodes}.")
+    if not (out or live) or (out and out.suffix.lower() not in _WRITERS):
+        sys.exit("error: name a file that ends in .mp4 or .gif, or give --live alone.")
+    if out and (out.exists() or not out.parent.is_dir()):
+        sys.exit(f"error: {out} must be a new file, in a folder that exists.")
+    module = script_of(run, script)
+    try:
+        changes = {"env_kwargs": module.parse_env_kwargs(list(env_kwargs))}
+        changes |= {"env_id": env_id} if env_id else {}
+        agent, args = module.load(run, **changes), module.read_checkpoint(run, **changes)[0]
+        with closing(module.make_evaluation_env(args, render=True)) as env:
+            fps = env.metadata.get("render_fps") or 30
+            frames = _play(module, agent, env, args.seed, episodes, sample)
+            frames = _shown(frames, fps) if live else frames
+            if out:
+                _write(frames, fps, out)
+            else:
+                for _ in frames:
+                    pass
+    except (module.RunError, OSError) as error:
+        sys.exit(f"error: {str(error).replace('--video needs', 'a film needs')}")

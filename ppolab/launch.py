@@ -1,0 +1,112 @@
+"""Starting trainers as processes on this machine, and stopping them so that they save."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Program:
+    """What it takes to start a job's trainer."""
+
+    script: Path
+    words: list[str]
+    variables: dict[str, str] = field(default_factory=dict)  # For its environment, on this machine.
+    modules: dict[str, bytes] = field(default_factory=dict)  # The user's files, for a Ray node.
+
+
+class Launchable(Protocol):
+    @property
+    def name(self) -> str:
+        """The path of its folder, below that of all the runs."""
+
+    def program(self) -> Program: ...
+
+
+Outcome = tuple[Any, int, str]  # A job, with its script's exit code and output.
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
+        yield
+        return
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """Stop a trainer, leaving it time to save."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)  # A terminal's Ctrl-C reaches it too, and a second signal could spoil that.
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(30)
+    process.kill()
+    process.wait()
+
+
+def launch(
+    script: Path,
+    words: list[str],
+    folder: Path,
+    variables: dict[str, str] | None = None,
+    stop: threading.Event | None = None,
+) -> tuple[int, str]:
+    """Run a script on one thread. With a checkpoint in the folder, the run goes on from there.
+
+    `variables` are added to its environment. Setting `stop` ends it, as does a Ctrl-C here.
+    """
+    where = "--resume" if (folder / "checkpoint.pt").exists() else "--run-dir"
+    command = [
+        sys.executable,
+        str(script),
+        "--threads",
+        "1",
+        *words,
+        f"{where}={folder.absolute()}",
+    ]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONIOENCODING": "utf-8"} | (variables or {})
+    # A file, because a pipe would stay open for as long as any process that the script started.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        process = subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+        try:
+            while process.poll() is None and not (stop and stop.is_set()):
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+        finally:
+            _end(process)
+        output.seek(0)
+        return process.returncode, output.read()
+
+
+def run_locally(
+    jobs: Sequence[Launchable], runs: Path, workers: int
+) -> Generator[Outcome, None, None]:
+    pool, stop, futures = ThreadPoolExecutor(workers), threading.Event(), {}
+    try:
+        for job in jobs:
+            x = job.program()
+            futures[pool.submit(launch, x.script, x.words, runs / job.name, x.variables, stop)] = (
+                job
+            )
+        for future in as_completed(futures):
+            yield futures[future], *future.result()
+    finally:  # However we leave: start no more, stop the trainers, and wait while they save.
+        pool.shutdown(wait=False, cancel_futures=True)
+        stop.set()
+        pool.shutdown()

@@ -1,0 +1,91 @@
+"""What a run's folder says of its training: the settings, the curves, and stretches of them."""
+
+import dataclasses
+import importlib
+import shlex
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from ppolab.scripts import SCRIPTS, flags, older_settings
+from ppolab.summaries import RETURN, is_result, read_curves, read_json
+from ppolab.text import one_line
+
+
+class Record:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "result.json"
+        if not path.is_file():
+            sys.exit(f"error: there is no {path}. Give the folder of a run.")
+        if not is_result(result := read_json(path)):
+            sys.exit(
+                f"error: {path} is damaged or not one of ours. To rewrite it, --resume the run."
+            )
+        self.folder, self.result, self.script = folder, result, result["script"]
+        self.settings = older_settings(self.script) | result["settings"]
+        self.curves = read_curves(folder)
+        # The log of a live run can be ahead of its result.
+        self.steps = int(max([result["steps"], *(x[:, 0].max() for x in self.curves.values())]))
+        self.finished = bool(result.get("finished", True))
+
+    @cached_property
+    def live(self) -> bool:
+        if self.finished or not (self.folder / ".lock").exists():
+            return False
+        try:
+            with filelock.FileLock(self.folder / ".lock", timeout=0):
+                return False
+        except OSError as error:
+            return isinstance(error, filelock.Timeout)
+
+    def values(self, tag: str, start: float = 0, end: float = 1) -> np.ndarray:
+        """A curve's values between two shares of the steps so far."""
+        steps, values = self.curves.get(tag, np.empty((0, 2))).T
+        return values[(steps > start * self.steps) & (steps <= end * self.steps)]
+
+    def typical(self, tag: str, start: float = 0, end: float = 1) -> float:
+        """Their median. If there are none it is NaN, with which every comparison is false."""
+        return float(np.median(x)) if len(x := self.values(tag, start, end)) else np.nan
+
+    def first(self, tag: str) -> float:
+        return float(x[0]) if len(x := self.values(tag)) else np.nan
+
+    def gain(self, before: tuple[float, float], after: tuple[float, float]) -> float:
+        """How far the mean return moved between two stretches, or 0 if that may be chance."""
+        old, new = self.values(RETURN, *before), self.values(RETURN, *after)
+        if min(len(old), len(new)) < 4:
+            return 0.0
+        error = np.sqrt(old.var(ddof=1) / len(old) + new.var(ddof=1) / len(new))
+        return float(gap) if abs(gap := new.mean() - old.mean()) > 3 * error else 0.0
+
+    def defaults(self, **changes: Any) -> dict[str, Any]:
+        """The stock script's, for a run of this size, on which a step size can depend."""
+        if self.script not in SCRIPTS:  # The name may come from someone else's file.
+            return {}
+        kind = importlib.import_module(self.script).Args
+        sizes = {"total_timesteps", "num_envs", "num_steps"} & vars(kind()).keys()
+        given = {name: x for name, x in (self.settings | changes).items() if name in sizes}
+        plain = dataclasses.asdict(kind())
+        return dataclasses.asdict(kind(**given)) | {name: plain[name] for name in sizes}
+
+    def launcher(self) -> list[str]:
+        """How the run's script is started from the working folder."""
+        file = str(self.result.get("file") or f"{self.script}.py")
+        if Path(file).is_file():
+            return ["python", file]
+        if file == f"{self.script}.py" and self.script in SCRIPTS:
+            return ["python", "-m", self.script]
+        copy = self.folder / f"script-{str(self.result.get('source')).split('+')[-1]}.py"
+        return ["python", str(copy) if copy.is_file() else file]
+
+    def command(self, changes: dict[str, Any]) -> str:
+        """The command for a new run like this one, with some changes."""
+        then, now = self.defaults(), self.defaults(**changes)
+        chosen = {name: x for name, x in self.settings.items() if x != then.get(name, ...)}
+        chosen |= changes
+        typed = {name: x for name, x in chosen.items() if x not in (None, {}, now.get(name))}
+        return one_line(shlex.join([*self.launcher(), *flags(typed)]))

@@ -1,0 +1,87 @@
+"""Finding and importing a script, or a user's copy of one, and writing its flags."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent  # A clone, or the folder that pip installed the scripts into.
+SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
+
+
+def locate(script: str) -> Path:
+    path = Path(script).expanduser()
+    if not path.is_file() and script.removesuffix(".py") in SCRIPTS:
+        path = ROOT / f"{script.removesuffix('.py')}.py"
+        print(f"{script} is not in this folder, so it is the installed {path}.")
+    if not path.is_file():
+        sys.exit(f"error: there is no script {script}. Give the path of a .py file.")
+    return path.resolve()
+
+
+def import_script(path: Path) -> Any:
+    """The script as a module. It finds its own imports beside it, and in the working folder."""
+    sys.path += [x for x in (str(path.parent), str(Path.cwd())) if x not in sys.path]
+    name = path.stem.replace(".", "_")
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if name not in sys.modules and spec and spec.loader:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    if not all(hasattr(sys.modules.get(name), x) for x in ("SCRIPT", "Run", "evaluate", "main")):
+        sys.exit(f"error: {path} is not one of the six scripts, or a whole copy of one.")
+    return sys.modules[name]
+
+
+def script_of(run: Path, named: str | None) -> Any:
+    """The script that the user names, or else the one that the run's checkpoint does."""
+    import torch  # It takes seconds, which the other commands can save.
+
+    path = run / "checkpoint.pt"
+    if not path.is_file():
+        sys.exit(f"error: there is no {path}. Give the folder of a run.")
+    if named:
+        return import_script(locate(named))
+    try:
+        name = torch.load(path, map_location="cpu", weights_only=True)["script"]
+    except Exception:
+        sys.exit(f"error: {path} is damaged or not one of ours. Use a copy, or retrain.")
+    if name not in SCRIPTS:
+        sys.exit(f"error: {run} was trained by {name!r}. Give that script's file to --script.")
+    nearby = Path(f"{name}.py").resolve()
+    # Code that lies in a run's folder runs only when the user names it.
+    usable = nearby.is_file() and not nearby.is_relative_to(run.resolve())
+    return import_script(nearby if usable else ROOT.resolve() / f"{name}.py")
+
+
+def optional(module: str, needed_for: str) -> Any:
+    """A module that is not among the scripts' own requirements."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"error: {needed_for} needs {error.name}. Install it with: pip install {error.name}"
+        )
+
+
+def older_settings(script: str) -> dict[str, Any]:
+    """The values that held before a script had these settings, for the runs that lack them."""
+    if script not in SCRIPTS:  # The name may come from someone else's file: import only ours.
+        return {}
+    return getattr(importlib.import_module(script), "_FORMAT_1_SETTINGS", {})
+
+
+def flags(settings: dict[str, Any]) -> list[str]:
+    """Settings as the words of a command line."""
+    words = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, dict):
+            words += [f"--{flag}", *(f"{key}={x!r}" for key, x in value.items())]
+        else:
+            words += [f"--{flag}", str(value)]
+    return words

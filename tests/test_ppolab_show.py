@@ -1,0 +1,161 @@
+"""`ppolab show`: its picture, and each rule of its advice on curves that are made to order."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+import tyro
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+import ppo_continuous
+import ppo_discrete
+from helpers import ALL, ROOT, each, train
+from ppolab import advice
+from ppolab.record import Record
+
+X = np.arange(1, 101) / 100
+NOISE = np.random.default_rng(0).normal(0, 1, 100)
+RETURN, LENGTH = "charts/episodic_return", "charts/episodic_length"
+HEALTHY = {
+    RETURN: 100 * np.minimum(2 * X, 1) + NOISE,
+    LENGTH: 100,
+    "charts/SPS": 1000,
+    "losses/kl": 0.01,
+    "losses/entropy": 1 - X / 2,
+    "losses/explained_variance": 0.8,
+}
+
+
+def made_up(curves=None, script=ppo_continuous, finished=True, **settings):
+    """The folder of a run of 100,000 steps."""
+    with SummaryWriter("run") as writer:
+        for tag, values in (HEALTHY | (curves or {})).items():
+            for x, value in zip(X, np.broadcast_to(values, 100), strict=True):
+                if value is not None:
+                    writer.add_scalar(tag, value, round(1e5 * x))
+    settings = vars(script.Args(**{"total_timesteps": 100_000} | settings))
+    result = {"script": script.SCRIPT, "steps": 100_000, "finished": finished, "settings": settings}
+    Path("run/result.json").write_text(json.dumps(result | {"reward_100": 1, "reward_all": 1}))
+    return Record(Path("run"))
+
+
+USUAL, LONGER = ppo_continuous.Args(total_timesteps=1e5).learning_rate, {"total_timesteps": 400_000}
+WARNINGS = [
+    ("No episode ended", {RETURN: None}, {}, {"env_kwargs": {"max_episode_steps": 1000}}),
+    ("No episode ended", {RETURN: None}, {"num_envs": 200}, LONGER),
+    ("No reward ever seen", {RETURN: -200}, {}, LONGER),
+    ("Too little noise", {"losses/kl": 1}, {"init_log_std": -4}, {"init_log_std": None}),
+    ("Updates go too far", {"losses/kl": 0.5}, {"learning_rate": 0.1}, {"learning_rate": USUAL}),
+    ("Updates do nothing", {"losses/kl": 0}, {"learning_rate": 1e-7}, {"learning_rate": USUAL}),
+    ("Too short a horizon", {}, {"gamma": 0.5}, {"gamma": 0.995}),
+    ("Noise has not fallen", {"losses/entropy": 1 + X}, {"ent_coef": 1}, {"ent_coef": 0}),
+    (
+        "The critic cannot predict",
+        {"losses/explained_variance": 0},
+        {"norm_reward": False},
+        {"norm_reward": True},
+    ),
+    ("Steps jump the wall", {"losses/outside_barrier": 0.1}, {}, {"learning_rate": USUAL / 3}),
+    ("The agents are too far apart", {"losses/ratio": 3}, {}, {"learning_rate": USUAL / 3}),
+    ("The return fell", {RETURN: 100 * np.sin(3 * X) + NOISE}, {}, {"learning_rate": USUAL / 3}),
+    ("The return is still rising", {RETURN: 100 * X + NOISE}, {}, LONGER),
+]
+
+
+@pytest.mark.parametrize(("sign", "curves", "settings", "wanted"), WARNINGS)
+def test_a_fault_is_named_first_and_its_command_mends_it(sign, curves, settings, wanted, ppolab):
+    run = made_up(curves, seed=7, **settings)
+    assert advice.findings(run)[0][::3] == (sign, True)
+    said = ppolab("show", "run")[1]
+    words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])
+    assert words[:3] == ["python", "-m", "ppo_continuous"]
+    command = tyro.cli(ppo_continuous.Command, args=words[3:])
+    given = vars(command.args) | {"env_kwargs": ppo_continuous.parse_env_kwargs(command.env_kwargs)}
+    expected = {"total_timesteps": 100_000, "seed": 7} | settings | wanted
+    assert given == vars(ppo_continuous.Args(**expected))
+
+
+@pytest.mark.parametrize(
+    ("curves", "sign"),
+    [
+        ({}, None),
+        ({LENGTH: 5000}, "Too short a horizon"),
+        ({RETURN: NOISE}, "The return is flat"),
+        ({RETURN: NOISE, "losses/entropy": 1}, "Noise has not fallen"),
+        ({RETURN: NOISE, "losses/entropy": np.exp(-30 * X)}, "Exploration ended early"),
+        ({RETURN: NOISE, "losses/explained_variance": 0}, "The critic cannot predict"),
+    ],
+)
+def test_where_the_curves_cannot_tell_there_is_no_warning(curves, sign, ppolab):
+    found = advice.findings(made_up(curves))
+    assert [x.sign for x in found[:1]] == [sign] * bool(sign)
+    said = ppolab("show", "run")[1]
+    assert "Warning" not in said and ("Cannot tell" in said) == bool(sign)
+
+
+def test_the_manual_explains_every_sign():
+    signs = set(re.findall(r'Finding\(\s*"(.*?)"', Path(advice.__file__).read_text()))
+    rows = set(re.findall(r"^\| \*\*(.*?)\*\*", (ROOT / "docs/curves.md").read_text(), re.M))
+    assert signs == rows and signs >= {x[0] for x in WARNINGS}
+
+
+def test_a_live_run_is_not_told_that_it_ended_too_soon(ppolab):
+    made_up({RETURN: 100 * X + NOISE}, finished=False)
+    with filelock.FileLock("run/.lock"):
+        said = ppolab("show", "run")[1]
+    assert "so far" in said and "Warning" not in said and "--resume" not in said
+    assert "python -m ppo_continuous --resume run" in ppolab("show", "run")[1]
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    drawn, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: drawn.append(x) or save(x, *a, **k))
+    return drawn
+
+
+@each(ALL)
+def test_a_real_run_of_every_script_is_drawn(script, ppolab, figures):
+    train(
+        script,
+        run_dir="run",
+        total_timesteps=96,
+        **({} if "atari" in script.SCRIPT else {"env": "Counter"}),
+    )
+    code, said = ppolab("show", "run")
+    assert code == 0 and "96 steps, finished" in said and Path("run/curves.png").exists(), said
+    lines = {axes.get_title(): len(axes.lines) for axes in figures[0].axes}
+    assert lines["entropy"] == 1
+    assert lines.get("each agent's return") == (2 if "dice" in script.SCRIPT else None)
+    assert "sac" in script.SCRIPT or lines["KL"] == lines["explained variance"] == 1
+
+
+def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
+    odd = {"env_id": "$a^$ `b`;c", "env_kwargs": {"name": "it's $HOME\n", "size": "5"}}
+    made_up({"info/cost_$_$": X, "test/return": X}, ppo_discrete, gamma=0.5, **odd)
+    said = ppolab("show", "run")[1]
+    words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])[3:]
+    command = tyro.cli(ppo_discrete.Command, args=words)
+    assert command.args.env_id == odd["env_id"]
+    assert ppo_discrete.parse_env_kwargs(command.env_kwargs) == odd["env_kwargs"]
+    lines = {axes.get_title(): len(axes.lines) for axes in figures[0].axes}
+    assert lines["info/cost_$_$"] == 1 and lines["return"] == 2
+
+
+def test_missing_and_damaged_runs_get_a_line(ppolab):
+    assert ppolab("show", "run") == (
+        1,
+        "error: there is no run/result.json. Give the folder of a run.",
+    )
+    made_up()
+    next(Path("run").glob("events.*")).write_text("half")
+    assert "Cannot tell" in ppolab("show", "run")[1]
+    Path("run/result.json").write_text("{")
+    code, said = ppolab("show", "run")
+    assert code == 1 and "damaged" in said and "\n" not in said
+    assert ppolab("shwo")[0] == 1 and "film RUN" in ppolab()[1]
