@@ -32,7 +32,7 @@ from torch.distributions import Categorical
 class Args:
     env_id: str = "CartPole-v1"  # The task: a Gymnasium environment with discrete actions.
     seed: int = 1  # The same seed gives the same run.
-    total_timesteps: int = 400_000  # How many actions to take in all.
+    total_timesteps: int | float = 400_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 128  # Steps of each copy between updates. More give steadier updates.
     learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
@@ -52,7 +52,7 @@ def train(args: Args) -> tuple[list[int], list[float]]:
     steps, returns = [], []
 
     batch_size = args.num_envs * args.num_steps
-    for step in range(0, args.total_timesteps, batch_size):
+    for step in range(0, int(args.total_timesteps), batch_size):
         optimiser.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.total_timesteps)
         # 1. Play for a while.
         rollout, obs, new_returns = collect(agent, envs, obs, args.num_steps)
@@ -80,6 +80,8 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         vector_kwargs={"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP},
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
+    if not isinstance(envs.single_action_space, gym.spaces.Discrete):
+        raise SystemExit("This lesson needs one discrete action. Lesson 4 takes continuous ones.")
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
     # The critic learns best if its targets are about 1 in size, whatever the task's units. Many
     # libraries then clip, which makes all the prizes at the end of a long episode look alike.

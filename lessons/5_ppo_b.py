@@ -35,7 +35,7 @@ from torch.distributions import Independent, Normal
 class Args:
     env_id: str = "Pendulum-v1"  # The task: a Gymnasium environment with continuous actions.
     seed: int = 1  # The same seed gives the same run.
-    total_timesteps: int = 200_000  # How many actions to take in all.
+    total_timesteps: int | float = 200_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
     learning_rate: float = 1e-3  # Adam's step size at first. It falls to 0, so the policy settles.
@@ -58,7 +58,7 @@ def train(args: Args) -> tuple[list[int], list[float]]:
     steps, returns = [], []
 
     batch_size = args.num_envs * args.num_steps
-    for step in range(0, args.total_timesteps, batch_size):
+    for step in range(0, int(args.total_timesteps), batch_size):
         optimiser.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.total_timesteps)
         # 1. Play for a while.
         rollout, obs, new_returns = collect(agent, envs, obs, args.num_steps)
@@ -84,6 +84,8 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         vector_kwargs={"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP},
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
+    if not isinstance(envs.single_action_space, gym.spaces.Box):
+        raise SystemExit("This lesson needs continuous actions. Lesson 3 takes discrete ones.")
     # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
     low, high = np.array([-1, 1], dtype=np.float32)

@@ -42,7 +42,7 @@ from torch.distributions import Independent, Normal, kl_divergence
 class Args:
     env_id: str = "Pendulum-v1"  # The task: a Gymnasium environment with continuous actions.
     seed: int = 1  # The same seed gives the same run.
-    total_timesteps: int = 130_000  # How many actions to take in all.
+    total_timesteps: int | float = 130_000  # How many actions to take in all.
     num_envs: int = 20  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
     learning_rate: float = 3e-3  # Adam's step size at first. It falls to 0, so the policy settles.
@@ -68,7 +68,7 @@ def train(args: Args) -> tuple[list[int], list[float]]:
     steps, returns = [], []
 
     batch_size = args.num_envs * args.num_steps
-    for step in range(0, args.total_timesteps, batch_size):
+    for step in range(0, int(args.total_timesteps), batch_size):
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = args.learning_rate * (1 - step / args.total_timesteps)
         # 1. Play for a while.
@@ -102,6 +102,8 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         vector_kwargs={"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP},
         wrappers=[gym.wrappers.FlattenObservation],  # Any observation becomes D numbers.
     )
+    if not isinstance(envs.single_action_space, gym.spaces.Box):
+        raise SystemExit("This lesson needs continuous actions. Lesson 3 takes discrete ones.")
     # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
     low, high = np.array([-1, 1], dtype=np.float32)
@@ -242,15 +244,17 @@ def gae(
 def diversity_return(
     agent: Agent, slow_actors: list[nn.Sequential], rollout: Rollout, args: Args
 ) -> Tensor:
-    """For each sample, the discounted sum of this agent's rewards for being unlike the team.
-
-    reward = mean, over the K slow copies and the A dimensions, of (own mean - copy's mean)^2
-    """
+    """For each sample, the discounted sum of this agent's rewards for being unlike the team."""
     slow_means = torch.stack([actor(rollout.obs) for actor in slow_actors])  # (K, T, N / K, A)
-    reward = (agent.actor(rollout.obs) - slow_means).square().mean(dim=(0, -1))  # (T, N / K)
+    reward = diversity_reward(agent.actor(rollout.obs), slow_means)  # (T, N / K)
     # Diversity has no critic. With values of 0 and lambda 1, GAE is the plain discounted sum.
     zero = torch.zeros_like(reward)
     return gae(reward, zero, zero, rollout.terminated, rollout.ended, args.gamma, 1).flatten()
+
+
+def diversity_reward(mean: Tensor, slow_means: Tensor) -> Tensor:
+    """reward = mean, over the K slow copies and the A dimensions, of (own mean - copy's mean)^2"""
+    return (mean - slow_means).square().mean(dim=(0, -1))
 
 
 def compute_losses(

@@ -54,7 +54,7 @@ def test_commands_parse(line):
 def offered_flags():
     """The fields of every Args and Command, and the parameters of every main, as flags."""
     found = {"--help"}
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("[belp]*/*.py")]:
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("[belp]*/**/*.py")]:
         for node in ast.parse(path.read_text("utf-8")).body:
             if getattr(node, "name", None) in ("Args", "Command", "Options"):
                 fields = {x.target.id: x for x in node.body if isinstance(x, ast.AnnAssign)}

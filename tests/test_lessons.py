@@ -126,7 +126,7 @@ CHANGES = {
     ("1_reinforce", "2_actor_critic"): {
         "Args": "+3 -1",
         "train": "+3 -1",
-        "make_envs": "+4 -0",
+        "make_envs": "+3 -0",
         "Agent": "+5 -0",
         "Rollout": "+1 -0",
         "collect": "+4 -1",
@@ -143,7 +143,7 @@ CHANGES = {
     },
     ("3_ppo", "4_gaussian_ppo"): {
         "Args": "+2 -2",
-        "make_envs": "+5 -0",
+        "make_envs": "+7 -2",
         "Agent": "+6 -2",
         "Rollout": "+1 -1",
         "Batch": "+1 -1",
@@ -206,6 +206,14 @@ def changes(parent, child):
 def test_shared_lines_are_identical(parent, child):
     assert changes(parent, child) == CHANGES[parent, child]
     assert f"diff lessons/{parent}.py lessons/{child}.py" in LESSONS[child].__doc__
+
+
+@every_lesson
+def test_a_budget_may_be_typed_as_the_manual_does_and_the_wrong_actions_get_a_line(name):
+    lesson, sizes = LESSONS[name], ["--total-timesteps", "1e2", "--num-steps", "8"]
+    assert lesson.train(tyro.cli(lesson.Args, args=["--env-id", line(name), *sizes]))[1]
+    with pytest.raises(SystemExit, match="This lesson needs"):
+        lesson.train(lesson.Args("Pendulum-v1" if name in DISCRETE else "CartPole-v1"))
 
 
 @pytest.mark.parametrize("helper", ["flat_gradient", "set_gradient", "unit"])

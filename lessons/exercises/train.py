@@ -1,0 +1,72 @@
+"""Train a lesson, or a script, with your own functions in it.
+
+    python -m lessons.exercises.train 3_ppo
+    python -m lessons.exercises.train ppo_discrete -- --clip-vloss
+
+A wrong answer is used too, so that you can see what it does to learning.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import tyro
+from torch import Tensor
+from torch.distributions import Independent
+
+from lessons.exercises.check import ANSWERS, BLANK, judge, read_answers
+from lessons.exercises.key import EXERCISES
+
+_SCRIPTS = "ppo_discrete", "ppo_continuous"  # For the ratio and the value clip.
+
+
+def _place(module: Any, name: str, answer: Callable[..., Tensor]) -> tuple[str, Any] | None:
+    """The name in the module that an answer replaces, and what takes its place."""
+
+    def compute_loss(agent: Any, batch: Any) -> Tensor:
+        return answer(agent.policy(batch.obs).log_prob(batch.action), batch.adv)
+
+    class OwnGaussian(Independent):
+        def log_prob(self, value: Tensor) -> Tensor:
+            return answer(self.mean, self.stddev.log(), value)
+
+    if name == "policy_gradient_loss" and module.__name__ == "lessons.1_reinforce":
+        return "compute_loss", compute_loss
+    if name == "gaussian_log_prob" and hasattr(module, "Independent"):
+        return "Independent", OwnGaussian
+    return (name, answer) if hasattr(module, name) else None
+
+
+def main(lesson: str, flags: tuple[str, ...] = (), /, answers: Path = ANSWERS) -> None:
+    """Train a lesson with your own functions in it.
+
+    Args:
+        lesson: Such as 3_ppo. Or ppo_discrete or ppo_continuous, for the ratio and the value clip.
+        flags: After a bare --, its own flags.
+        answers: The file that holds your functions.
+    """
+    lessons = sorted(path.stem for path in ANSWERS.parent.parent.glob("*.py"))
+    if (stem := Path(lesson).stem) not in [*lessons, *_SCRIPTS]:
+        sys.exit(f"error: there is no lesson {lesson}. Choose from: {' '.join(lessons)}")
+    module: Any = importlib.import_module(stem if stem in _SCRIPTS else f"lessons.{stem}")
+    written, used = read_answers(answers), []
+    for name in EXERCISES:
+        fault = judge(name, written.get(name))
+        if fault != BLANK and (place := _place(module, name, written[name])):
+            setattr(module, *place)
+            used.append(name + (" (which fails its check)" if fault else ""))
+    if not used:
+        sys.exit(f"error: you have not written any function that {stem} uses. Start in {answers}.")
+    print(f"Training {stem} with your {', '.join(used)}.")
+    if stem in _SCRIPTS:
+        sys.argv = sys.orig_argv[1:] = [f"{stem}.py", *flags]
+        module.main()
+    elif returns := module.train(tyro.cli(module.Args, args=flags))[1]:
+        print(f"Mean return of the last 100 episodes: {fmean(returns[-100:]):.1f}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
