@@ -967,8 +967,7 @@ class Run(ExitStack):
             restore(self.modules[name], state)
         self.sources = [*self.checkpoint.get("sources", [])]
         self.ending = self.checkpoint.get("ending", [])  # The last tenth: (step, total, episodes).
-        self.probes = _Probes(modules.get("agent"))
-        _check_probes(self.probes.twin, self.checkpoint)
+        self.probes = _Probes(modules.get("agent"), self.checkpoint)
         self.folder = self.claim_folder()
         if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
@@ -1120,7 +1119,7 @@ class Run(ExitStack):
 
     def _write_files(self) -> None:
         buffer = io.BytesIO()
-        torch.save(self.checkpoint | self.probes.answers(self.checkpoint["state"]), buffer)
+        torch.save(self.checkpoint | self.probes.of(self.checkpoint), buffer)
         write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
         write_atomically(self.folder / "result.json", json.dumps(self.result, indent=2).encode())
         self.saved_at = time.perf_counter()
@@ -1129,16 +1128,20 @@ class Run(ExitStack):
 class _Probes:
     """Raw observations and an agent's actions, by which to tell later that it is still the same."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: Any, resumed: dict[str, Any]) -> None:
+        self.resumed = resumed
         self.twin: Any = None  # It takes a checkpoint's weights, while the agent goes on learning.
         with suppress(Exception):  # An agent of your own may not allow this, and is then unchecked.
             self.twin, space = deepcopy(agent).cpu(), deepcopy(_raw_space(agent))
             space.seed(0)
             self.observations = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+        _check_probes(self.twin, resumed)
 
-    def answers(self, state: dict[str, Any]) -> dict[str, Any]:
+    def of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         with suppress(Exception):
-            self.twin.load_state_dict(state["agent"])
+            if checkpoint["counters"] == self.resumed.get("counters"):  # We have not trained it.
+                return {"probes": self.resumed["probes"]}
+            self.twin.load_state_dict(checkpoint["state"]["agent"])
             return {"probes": (self.observations, _actions(self.twin, self.observations))}
         return {}
 

@@ -31,20 +31,20 @@ _SPOILED: list[_Case] = [
     (*_POLE, 30_000, {"learning_rate": 2e-6}),
     (*_POLE, 30_000, {"gamma": 0.3}),
     (*_POLE, 30_000, {"ent_coef": 2.0}),
-    (*_POLE, 10_000, {}),
-    ("ppo_discrete", "MountainCar-v0", 25_000, {}),
+    (*_SWING, 25_000, {}),
+    ("ppo_discrete", "MountainCar-v0", 9_000, {}),
     (*_SWING, 60_000, {"init_log_std": -5.0}),
     (*_SWING, 60_000, {"norm_reward": False}),
 ]
 _HEALTHY: list[_Case] = [
     (*_POLE, 100_000, {}),
     ("ppo_discrete", "Acrobot-v1", 60_000, {}),
-    ("ppo_discrete", "FrozenLake-v1", 80_000, {}),
+    ("ppo_discrete", "MountainCar-v0", 100_000, {}),
     (*_SWING, 100_000, {}),
     ("ppo_continuous", "benchmarks.everyday_tasks:Dial-v0", 20_000, {}),
-    ("ppo_continuous", "InvertedPendulum-v5", 100_000, {}),
-    ("ppo_b_mujoco", "benchmarks.everyday_tasks:Dial-v0", 60_000, {}),
-    ("dice_ppo", "benchmarks.everyday_tasks:Dial-v0", 60_000, {}),
+    ("ppo_continuous", "MountainCarContinuous-v0", 100_000, {}),
+    ("ppo_b_mujoco", "InvertedPendulum-v5", 150_000, {}),
+    ("dice_ppo", "CartPole-v1", 150_000, {}),
 ]
 
 

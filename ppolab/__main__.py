@@ -30,6 +30,10 @@ def main() -> None:
     try:
         command = importlib.import_module(f"ppolab.{name}").main
         tyro.cli(command, args=words, prog=f"ppolab {name}")
+    except SystemExit as stop:
+        if stop.code == 2 and name in ("train", "compare") and "--" not in words:
+            print("The script's own flags go last, after a bare --", file=sys.stderr)
+        raise
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         sys.exit(130)

@@ -14,7 +14,7 @@ from ppolab.summaries import RETURN
 from ppolab.text import number
 
 _LENGTH, _KL, _ENTROPY = "charts/episodic_length", "losses/kl", "losses/entropy"
-_START, _END = (0, 0.2), (0.8, 1)
+_END = 0.8, 1
 
 
 class Finding(NamedTuple):
@@ -35,22 +35,35 @@ def _usual(run: Record, name: str, fallback: float) -> float:
     return run.defaults().get(name) or fallback
 
 
+def _start(run: Record) -> tuple[float, float]:
+    """The first tenth of the run, or as much of it as ten episodes took."""
+    steps = run.curves[RETURN][:10, 0] if RETURN in run.curves else [0]
+    return 0, max(0.1, (steps[-1] + 1) / run.steps)
+
+
+def _few_episodes(run: Record) -> bool:
+    return _start(run)[1] > 0.5 or len(run.values(RETURN, *_END)) < 10
+
+
 def _learned(run: Record) -> bool:
-    return run.gain(_START, _END) > 0 or run.gain((0, 0.05), _END) > 0
+    return run.gain(_start(run), _END) > 0 or run.gain((0, 0.05), _END) > 0
 
 
-def _kl(run: Record) -> float:
-    """In the first half, as an annealed step size makes every run's KL small in the end."""
-    return run.typical(_KL if _KL in run.curves else "losses/approx_kl", 0, 0.5)
+def _flat(run: Record) -> bool:
+    return not (_learned(run) or _few_episodes(run))
+
+
+def _kl_tag(run: Record) -> str:
+    return _KL if _KL in run.curves else "losses/approx_kl"
 
 
 def _nothing_to_learn_from(run: Record) -> _Findings:
     returns, each = run.values(RETURN), run.steps // run.settings.get("num_envs", 1)
-    if not len(returns) and each <= 1000:
+    if not len(returns) and (each <= 3000 or "atari" in run.script):
         text = f"No episode has ended, but each environment has taken only {each} steps."
         yield Finding("No episode ended", text, _longer(run))
     elif not len(returns):
-        text = f"No episode has ended in {each:,} steps of each environment. Give it a time limit."
+        text = f"No episode has ended in {each:,} steps. If the task has no time limit, add one."
         options = run.settings.get("env_kwargs", {}) | {"max_episode_steps": 1000}
         yield Finding("No episode ended", text, {"env_kwargs": options})
     elif len(returns) >= 10 and np.ptp(returns) == 0:
@@ -70,12 +83,16 @@ def _too_little_noise(run: Record) -> _Findings:
 
 
 def _step_size(run: Record) -> _Findings:
-    kl, rate = _kl(run), run.settings.get("learning_rate", math.nan)
+    # In the first half, as an annealed step size makes every run's KL small in the end.
+    kl, rate = run.typical(_kl_tag(run), 0, 0.5), run.settings.get("learning_rate", math.nan)
     usual = _usual(run, "learning_rate", rate)
-    if kl > 0.08 or (rate > 10 * usual and run.typical("losses/clipfrac", 0, 0.2) > 0.3):
-        text = f"Updates go too far: each moves the policy by a KL of {kl:.2g}, and 0.01 is usual."
+    # One huge update can leave a policy so certain that no later one moves it.
+    if rate > 5 * usual:
+        kl = max(kl, run.first(_kl_tag(run)))
+    if kl > 0.08:
+        text = f"Updates go too far: they move the policy by a KL of {kl:.2g}, and 0.01 is usual."
         yield Finding("Updates go too far", text, {"learning_rate": min(usual, rate / 3)})
-    elif kl < 1e-3 and (rate < usual / 3 or (kl < 1e-4 and not _learned(run))):
+    elif kl < 1e-3 and (rate < usual / 3 or (run.first(_kl_tag(run)) < 1e-4 and _flat(run))):
         text = f"Updates do next to nothing: each has a KL of {kl:.2g}, and 0.01 is usual."
         yield Finding("Updates do nothing", text, {"learning_rate": max(usual, rate * 3)})
 
@@ -102,7 +119,7 @@ def _noise(run: Record) -> _Findings:
         if bonus > 0.02:
             text += " The entropy bonus keeps it so."
             yield Finding("Noise has not fallen", text, {"ent_coef": _usual(run, "ent_coef", 0.0)})
-        elif not _learned(run):
+        elif _flat(run):
             text += " No action has looked better than another yet."
             yield Finding("Noise has not fallen", text, _longer(run), sure=False)
     elif 0 <= run.typical(_ENTROPY, 0.1, 0.3) < first / 20 and not run.gain((0.2, 0.4), _END):
@@ -117,7 +134,7 @@ def _blind_critic(run: Record) -> _Findings:
         if off := [x for x in ("norm_reward", "norm_obs") if run.settings.get(x) is False]:
             text += " The numbers that it gets are not scaled."
             yield Finding("The critic cannot predict", text, dict.fromkeys(off, True))
-        elif not _learned(run):
+        elif _flat(run):
             text += " Check that the observation holds the whole state."
             yield Finding("The critic cannot predict", text, {}, sure=False)
 
@@ -133,18 +150,21 @@ def _variants(run: Record) -> _Findings:
 
 def _trend(run: Record) -> _Findings:
     fifths = [(i / 5, (i + 1) / 5) for i in range(5)]
-    rise, fall = run.gain((0, 0.1), _END), min(run.gain(x, _END) for x in fifths)
-    peak = max(run.gain((0, 0.1), x) for x in fifths)
+    rise, fall = run.gain(_start(run), _END), min(run.gain(x, _END) for x in fifths)
+    peak = max(run.gain(_start(run), x) for x in fifths)
     if fall < -0.3 * peak < 0:
         text = (
-            f"The return has fallen by {number(-fall)}. ppolab train --test-every keeps the best."
+            f"The return has fallen by {number(-fall)}. Tests on the way can keep the best agent."
         )
         slower = {"learning_rate": run.settings.get("learning_rate", math.nan) / 3}
         yield Finding("The return fell", text, slower)
     elif run.finished and (late := run.gain((0.5, 0.75), (0.75, 1))) > 0.2 * rise > 0:
         text = f"The return is still rising: by {number(late)} in the last quarter of the run."
         yield Finding("The return is still rising", text, _longer(run))
-    elif len(run.values(RETURN)) and not _learned(run):
+    elif _few_episodes(run) and not _learned(run):
+        text = "Too few episodes have ended to say whether the return is rising."
+        yield Finding("Too few episodes", text, _longer(run), sure=False)
+    elif _flat(run):
         text = "The return has not clearly risen. It may need more steps, or be as high as it gets."
         yield Finding("The return is flat", text, _longer(run), sure=False)
 

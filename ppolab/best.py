@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,19 +18,15 @@ class Best:
         result = read_json(self.folder / "result.json")
         if not (run.steps and isinstance(result, dict) and "test_return" in result):
             raise script.RunError(f"{self.folder} holds a run of its own. Move it away.")
-        self.score = self._test(self.folder)  # Afresh, as --episodes may have changed.
-
-    def _test(self, folder: Path) -> float:
-        """Every test has the same starts. They are not those of --evaluate, which can judge it."""
-        args = self.run.args
-        return fmean(
-            self.script.evaluate(folder, self.episodes, seed=args.seed + 10**6, env_id=args.env_id)
-        )
+        self.score = result["test_return"]
 
     def challenge(self) -> float:
         """Test the run's agent as it is now, and keep it if it is the best. Returns its score."""
         self.run.save()
-        if (score := self._test(self.run.folder)) > self.score:
+        # Every test has the same starts. They are not those of --evaluate, which can judge it.
+        task = {"seed": self.run.args.seed + 10**6, "env_id": self.run.args.env_id}
+        score = fmean(self.script.evaluate(self.run.folder, self.episodes, **task))
+        if score > self.score:
             self._keep(score)
         return score
 
@@ -39,8 +34,8 @@ class Best:
         result = self.run.result | {"run_dir": str(self.folder), "test_return": score}
         copies = [*self.run.folder.glob("script-*.py"), self.run.folder / "checkpoint.pt"]
         try:
-            files = {"result.json": json.dumps(result, indent=2).encode()}
-            files |= {path.name: path.read_bytes() for path in copies}
+            files = {path.name: path.read_bytes() for path in copies}
+            files["result.json"] = json.dumps(result, indent=2).encode()
             self.folder.mkdir(exist_ok=True)
             with self.script.uninterrupted():
                 for name, data in files.items():

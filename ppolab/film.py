@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from ppolab.scripts import optional, script_of
+from ppolab.scripts import optional, run_folder, script_of
 from ppolab.text import number
 
 _Frames = Iterator[np.ndarray]  # Each is (H, W, 3).
@@ -111,6 +111,8 @@ def main(
     live: bool = False,
     episodes: int = 1,
     sample: bool = False,
+    seed: int | None = None,
+    agent: int | None = None,
     script: str | None = None,
     env_id: str | None = None,
     env_kwargs: tuple[str, ...] = (),
@@ -123,25 +125,28 @@ def main(
         live: Show the episodes in a window.
         episodes: How many to play.
         sample: Draw actions as in training, not the likeliest.
+        seed: For other episodes than those of the run's seed.
+        agent: The member of a DiCE team that plays. Default: the best.
         script: Your copy of the script, if the run needs it.
         env_id: Another environment than the run's.
         env_kwargs: Options of the environment to add or change: key=value key=value
     """
-    run, out = run.expanduser(), out and out.expanduser()
+    run, out = run_folder(run), out and out.expanduser()
     if episodes < 1:
         sys.exit(f"error: --episodes must be 1 or more, not {episodes}.")
     if not (out or live) or (out and out.suffix.lower() not in _WRITERS):
-        sys.exit("error: name a file that ends in .mp4 or .gif, or give --live alone.")
+        sys.exit("error: after the run, name a file that ends in .mp4 or .gif, or give --live.")
     if out and (out.exists() or not out.parent.is_dir()):
         sys.exit(f"error: {out} must be a new file, in a folder that exists.")
     module = script_of(run, script)
     try:
         changes = {"env_kwargs": module.parse_env_kwargs(list(env_kwargs))}
-        changes |= {"env_id": env_id} if env_id else {}
-        agent, args = module.load(run, **changes), module.read_checkpoint(run, **changes)[0]
+        given = {"env_id": env_id, "seed": seed, "agent": agent}
+        changes |= {name: x for name, x in given.items() if x is not None}
+        player, args = module.load(run, **changes), module.read_checkpoint(run, **changes)[0]
         with closing(module.make_evaluation_env(args, render=True)) as env:
             fps = env.metadata.get("render_fps") or 30
-            frames = _play(module, agent, env, args.seed, episodes, sample)
+            frames = _play(module, player, env, args.seed, episodes, sample)
             frames = _shown(frames, fps) if live else frames
             if out:
                 _write(frames, fps, out)

@@ -1,6 +1,7 @@
 """What a run's folder says of its training: the settings, the curves, and stretches of them."""
 
 import dataclasses
+import hashlib
 import importlib
 import shlex
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from ppolab.scripts import SCRIPTS, flags, older_settings
+from ppolab.scripts import ROOT, SCRIPTS, flags, older_settings
 from ppolab.summaries import RETURN, is_result, read_curves, read_json
 from ppolab.text import one_line
 
@@ -20,7 +21,9 @@ class Record:
     def __init__(self, folder: Path) -> None:
         path = folder / "result.json"
         if not path.is_file():
-            sys.exit(f"error: there is no {path}. Give the folder of a run.")
+            below = next(iter(sorted(folder.glob("*/result.json"))), None)
+            hint = f", such as {below.parent}" if below else ""
+            sys.exit(f"error: there is no {path}. Give the whole folder of a run{hint}.")
         if not is_result(result := read_json(path)):
             sys.exit(
                 f"error: {path} is damaged or not one of ours. To rewrite it, --resume the run."
@@ -62,30 +65,34 @@ class Record:
         error = np.sqrt(old.var(ddof=1) / len(old) + new.var(ddof=1) / len(new))
         return float(gap) if abs(gap := new.mean() - old.mean()) > 3 * error else 0.0
 
-    def defaults(self, **changes: Any) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
         """The stock script's, for a run of this size, on which a step size can depend."""
         if self.script not in SCRIPTS:  # The name may come from someone else's file.
             return {}
         kind = importlib.import_module(self.script).Args
         sizes = {"total_timesteps", "num_envs", "num_steps"} & vars(kind()).keys()
-        given = {name: x for name, x in (self.settings | changes).items() if name in sizes}
+        given = {name: x for name, x in self.settings.items() if name in sizes}
         plain = dataclasses.asdict(kind())
         return dataclasses.asdict(kind(**given)) | {name: plain[name] for name in sizes}
 
+    def script_file(self) -> Path:
+        """The script that last trained the run: in its usual place, or else the run's copy."""
+        source = str(self.result.get("source")).split("+")[-1]
+        name = Path(str(self.result.get("file") or f"{self.script}.py")).name
+        places = [x for x in (Path(name), ROOT / name) if x.is_file()]
+        for path in places:
+            text = path.read_text("utf-8", "replace").encode()
+            if hashlib.sha256(text).hexdigest().startswith(source):
+                return path
+        copy = self.folder / f"script-{source}.py"
+        return copy if copy.is_file() else [*places, Path(name)][0]
+
     def launcher(self) -> list[str]:
-        """How the run's script is started from the working folder."""
-        file = str(self.result.get("file") or f"{self.script}.py")
-        if Path(file).is_file():
-            return ["python", file]
-        if file == f"{self.script}.py" and self.script in SCRIPTS:
-            return ["python", "-m", self.script]
-        copy = self.folder / f"script-{str(self.result.get('source')).split('+')[-1]}.py"
-        return ["python", str(copy) if copy.is_file() else file]
+        return ["python", str(self.script_file())]
 
     def command(self, changes: dict[str, Any]) -> str:
         """The command for a new run like this one, with some changes."""
-        then, now = self.defaults(), self.defaults(**changes)
+        then = self.defaults()
         chosen = {name: x for name, x in self.settings.items() if x != then.get(name, ...)}
-        chosen |= changes
-        typed = {name: x for name, x in chosen.items() if x not in (None, {}, now.get(name))}
+        typed = {name: x for name, x in (chosen | changes).items() if x not in (None, {})}
         return one_line(shlex.join([*self.launcher(), *flags(typed)]))

@@ -2,9 +2,13 @@
 
 import importlib
 import importlib.util
+import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
+
+from ppolab.text import one_line
 
 ROOT = Path(__file__).parent.parent  # A clone, or the folder that pip installed the scripts into.
 SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
@@ -50,10 +54,27 @@ def script_of(run: Path, named: str | None) -> Any:
         sys.exit(f"error: {path} is damaged or not one of ours. Use a copy, or retrain.")
     if name not in SCRIPTS:
         sys.exit(f"error: {run} was trained by {name!r}. Give that script's file to --script.")
+    return import_script(usual_script(name, run))
+
+
+def usual_script(name: str, run: Path) -> Path:
+    """The file of this name in the working folder, or else the installed one."""
     nearby = Path(f"{name}.py").resolve()
     # Code that lies in a run's folder runs only when the user names it.
     usable = nearby.is_file() and not nearby.is_relative_to(run.resolve())
-    return import_script(nearby if usable else ROOT.resolve() / f"{name}.py")
+    return nearby if usable else ROOT.resolve() / f"{name}.py"
+
+
+def run_folder(typed: Path) -> Path:
+    """A run may be named by one of its files too."""
+    path = typed.expanduser()
+    return path.parent if path.name in ("checkpoint.pt", "result.json") else path
+
+
+def own_command(*words: str) -> str:
+    """A command of ours, in the form that works here."""
+    start = ["ppolab"] if shutil.which("ppolab") else ["python", "-m", "ppolab"]
+    return one_line(shlex.join([*start, *words]))
 
 
 def optional(module: str, needed_for: str) -> Any:

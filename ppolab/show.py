@@ -7,9 +7,12 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from ppolab.advice import findings
 from ppolab.picture import draw
 from ppolab.record import Record
+from ppolab.scripts import own_command, run_folder
 from ppolab.summaries import RETURN
 from ppolab.text import number, one_line
 
@@ -18,9 +21,16 @@ def _scores(run: Record) -> list[str]:
     returns, lines = run.values(RETURN), []
     if len(returns):
         # In a run of few episodes, a tenth may hold none.
+        few = run.settings.get("num_envs", 1)
         first, last = run.values(RETURN, 0, 0.1), run.values(RETURN, 0.9, 1)
-        start, end = (first if len(first) else returns[:1]), (last if len(last) else returns[-1:])
-        lines.append(f"The return went from {number(start.mean())} to {number(end.mean())}.")
+        start, end = (
+            (first if len(first) else returns[:few]),
+            (last if len(last) else returns[-few:]),
+        )
+        stored = None if run.live else run.result.get("reward_last_tenth")
+        lines.append(
+            f"The return went from {number(start.mean())} to {number(stored or end.mean())}."
+        )
     elif run.result["reward_100"] is not None:
         lines.append(f"The last 100 episodes have a mean of {number(run.result['reward_100'])}.")
     if len(tests := run.values("test/return")):
@@ -31,6 +41,8 @@ def _scores(run: Record) -> list[str]:
 def _advice(run: Record) -> list[str]:
     if len(run.values("charts/SPS")) < 5:
         return ["Cannot tell more: the folder has the curves of fewer than 5 updates."]
+    if not len(run.values("charts/SPS", 0.8, 1)):
+        return ["Cannot tell more: the curves end long before the run does. Its log is damaged."]
     found = findings(run)
     warnings = [x for x in found if x.sure]
     lines = [f"Warning: {x.text}" for x in warnings] or ["Nothing in the curves looks wrong."]
@@ -39,7 +51,16 @@ def _advice(run: Record) -> list[str]:
     for doubt in found:
         lines.append(f"Cannot tell: {doubt.text}")
         lines += [f"  {run.command(doubt.changes)}"] if doubt.changes else []
-    return lines
+    return list(dict.fromkeys(lines))
+
+
+def _resume(run: Record) -> str:
+    """The command that goes on with a run, and with any tests of it."""
+    words = ["--resume", str(run.folder)]
+    if "test/return" not in run.curves:
+        return one_line(shlex.join([*run.launcher(), *words]))
+    every = f"{np.diff(run.curves['test/return'][:, 0], prepend=0).mean():.0f}"
+    return own_command("train", str(run.script_file()), "--test-every", every, "--", *words)
 
 
 def main(run: Path, /) -> None:
@@ -48,14 +69,19 @@ def main(run: Path, /) -> None:
     Args:
         run: The folder of a run, which may still be training.
     """
-    record = Record(run.expanduser())
+    record = Record(run_folder(run))
+    if isinstance(score := record.result.get("test_return"), float):
+        print(
+            f"This is the agent that tested best, with {number(score)}, at step {record.steps:,}."
+        )
+        print(f"For the curves:\n  {own_command('show', str(record.folder.resolve().parent))}")
+        return
     state = "finished" if record.finished else "so far" if record.live else "stopped early"
     task = f"{record.result.get('file') or record.script} on {record.settings['env_id']}"
     title = one_line(f"{task}: {record.steps:,} steps, {state}")
     print(f"{title}.", *_scores(record), *_advice(record), sep="\n")
     if not (record.finished or record.live):
-        resume = shlex.join([*record.launcher(), "--resume", str(record.folder)])
-        print(f"To go on with it:\n  {one_line(resume)}")
+        print(f"To go on with it:\n  {_resume(record)}")
     if record.curves:
         try:
             draw(record, title, path := record.folder / "curves.png")

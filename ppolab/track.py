@@ -22,7 +22,7 @@ class Tracker:
                 project=project, dir=run.folder, config=config, resume="allow", **names
             )
         except wandb.Error as error:
-            sys.exit(f"error: --track failed: {error}\nRun wandb login, or set WANDB_MODE=offline.")
+            sys.exit(f"error: --track failed: {error}\nWith no account, set WANDB_MODE=offline.")
         # Its own count of steps may only rise, and a resumed run's can go back a little.
         self.remote.define_metric("*", step_metric="global_step")
         self.points: dict[int, dict[str, float]] = defaultdict(dict)

@@ -8,15 +8,15 @@ script runs its own command line, with a subclass in the place of `Run`.
 """
 
 import math
-import shlex
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from ppolab.best import Best
-from ppolab.scripts import import_script, locate, optional
-from ppolab.text import number, one_line
+from ppolab.scripts import import_script, locate, optional, own_command, usual_script
+from ppolab.text import number
 from ppolab.track import Tracker
 
 
@@ -104,7 +104,7 @@ def main(
     module = import_script(path)
     testing = test_every, episodes, math.inf if stop_at is None else stop_at
     watched = _watched(module, testing if test_every or stop_at is not None else None, track)
-    words = [script if path.name == script else str(path), *script_flags]
+    words = [script if Path(script).is_file() else str(path), *script_flags]
     with ExitStack() as stack:
         swaps = (module, "Run", watched), (sys, "argv", words)
         for owner, name, value in *swaps, (sys, "orig_argv", [sys.orig_argv[0], *words]):
@@ -119,6 +119,6 @@ def main(
                 print(
                     f"The best test return is {number(run.tests.best.score)}. To watch that agent:"
                 )
-                film = ["ppolab", "film", str(run.tests.best.folder), "best.gif"]
-                own = [] if path.stem == module.SCRIPT else ["--script", script]
-                print(one_line(shlex.join([*film, *own])))
+                usual = path == usual_script(module.SCRIPT, run.folder)
+                own = [] if usual else ["--script", script]
+                print(own_command("film", str(run.tests.best.folder), "best.gif", *own))

@@ -47,10 +47,16 @@ def made_up(curves=None, script=ppo_continuous, finished=True, **settings):
 USUAL, LONGER = ppo_continuous.Args(total_timesteps=1e5).learning_rate, {"total_timesteps": 400_000}
 WARNINGS = [
     ("No episode ended", {RETURN: None}, {}, {"env_kwargs": {"max_episode_steps": 1000}}),
-    ("No episode ended", {RETURN: None}, {"num_envs": 200}, LONGER),
+    ("No episode ended", {RETURN: None}, {"num_envs": 50}, LONGER),
     ("No reward ever seen", {RETURN: -200}, {}, LONGER),
     ("Too little noise", {"losses/kl": 1}, {"init_log_std": -4}, {"init_log_std": None}),
     ("Updates go too far", {"losses/kl": 0.5}, {"learning_rate": 0.1}, {"learning_rate": USUAL}),
+    (
+        "Updates go too far",
+        {"losses/kl": 9.0 * (X < 0.02)},
+        {"learning_rate": 1},
+        {"learning_rate": USUAL},
+    ),
     ("Updates do nothing", {"losses/kl": 0}, {"learning_rate": 1e-7}, {"learning_rate": USUAL}),
     ("Too short a horizon", {}, {"gamma": 0.5}, {"gamma": 0.995}),
     ("Noise has not fallen", {"losses/entropy": 1 + X}, {"ent_coef": 1}, {"ent_coef": 0}),
@@ -73,8 +79,8 @@ def test_a_fault_is_named_first_and_its_command_mends_it(sign, curves, settings,
     assert advice.findings(run)[0][::3] == (sign, True)
     said = ppolab("show", "run")[1]
     words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])
-    assert words[:3] == ["python", "-m", "ppo_continuous"]
-    command = tyro.cli(ppo_continuous.Command, args=words[3:])
+    assert words[:2] == ["python", str(ROOT / "ppo_continuous.py")]
+    command = tyro.cli(ppo_continuous.Command, args=words[2:])
     given = vars(command.args) | {"env_kwargs": ppo_continuous.parse_env_kwargs(command.env_kwargs)}
     expected = {"total_timesteps": 100_000, "seed": 7} | settings | wanted
     assert given == vars(ppo_continuous.Args(**expected))
@@ -85,6 +91,7 @@ def test_a_fault_is_named_first_and_its_command_mends_it(sign, curves, settings,
     [
         ({}, None),
         ({LENGTH: 5000}, "Too short a horizon"),
+        ({RETURN: [None] * 95 + [1, 2, 3, 4, 5], "losses/entropy": 1}, "Too few episodes"),
         ({RETURN: NOISE}, "The return is flat"),
         ({RETURN: NOISE, "losses/entropy": 1}, "Noise has not fallen"),
         ({RETURN: NOISE, "losses/entropy": np.exp(-30 * X)}, "Exploration ended early"),
@@ -109,7 +116,7 @@ def test_a_live_run_is_not_told_that_it_ended_too_soon(ppolab):
     with filelock.FileLock("run/.lock"):
         said = ppolab("show", "run")[1]
     assert "so far" in said and "Warning" not in said and "--resume" not in said
-    assert "python -m ppo_continuous --resume run" in ppolab("show", "run")[1]
+    assert "ppo_continuous.py --resume run" in ppolab("show", "run")[1]
 
 
 @pytest.fixture
@@ -139,7 +146,7 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
     odd = {"env_id": "$a^$ `b`;c", "env_kwargs": {"name": "it's $HOME\n", "size": "5"}}
     made_up({"info/cost_$_$": X, "test/return": X}, ppo_discrete, gamma=0.5, **odd)
     said = ppolab("show", "run")[1]
-    words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])[3:]
+    words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])[2:]
     command = tyro.cli(ppo_discrete.Command, args=words)
     assert command.args.env_id == odd["env_id"]
     assert ppo_discrete.parse_env_kwargs(command.env_kwargs) == odd["env_kwargs"]
@@ -147,10 +154,24 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
     assert lines["info/cost_$_$"] == 1 and lines["return"] == 2
 
 
+def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
+    text = (ROOT / "ppo_discrete.py").read_text("utf-8").replace("= 0.997", "= 0.5")
+    Path("own").mkdir()
+    Path("own/ppo_discrete.py").write_text(text, "utf-8")
+    sizes = "--num-steps", 40, "--num-envs", 4, "--update-epochs", 1, "--run-dir", "run"
+    said = ppolab("train", "own/ppo_discrete.py", "--test-every", 960, "--stop-at", 0, "--", *sizes)
+    assert "best.gif --script own/ppo_discrete.py" in said[1]
+    said = ppolab("show", "run/checkpoint.pt")[1]
+    assert re.search(r"python run/script-\w+\.py .*--gamma 0.997", said)
+    assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 -- --resume run\n", said)
+    said = ppolab("show", "run/best")[1]
+    assert "tested best" in said and "--resume" not in said
+
+
 def test_missing_and_damaged_runs_get_a_line(ppolab):
     assert ppolab("show", "run") == (
         1,
-        "error: there is no run/result.json. Give the folder of a run.",
+        "error: there is no run/result.json. Give the whole folder of a run.",
     )
     made_up()
     next(Path("run").glob("events.*")).write_text("half")

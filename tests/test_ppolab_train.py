@@ -91,8 +91,8 @@ def test_an_edited_copy_is_tracked_offline_and_its_printed_command_works():
     assert Path("run/wandb-id.txt").read_text() in log.name
     for text in "our-project", "losses/entropy", "test/return", "global_step", "mine":
         assert text.encode() in log.read_bytes()
-    [film] = [line for line in said.splitlines() if line.startswith("ppolab film")]
-    code, said = run_python("-m", *shlex.split(film), env=env)
+    [film] = [line for line in said.splitlines() if "ppolab film" in line]
+    code, said = run_python("-m", *shlex.split(film.removeprefix("python -m ")), env=env)
     assert code == 0 and Path("best.gif").exists(), said
 
 

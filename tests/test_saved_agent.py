@@ -74,6 +74,8 @@ def test_an_edited_policy_is_told_on_loading_and_on_resuming(script, monkeypatch
     with monkeypatch.context() as edit:
         edit.setattr(script.Agent, "act", lambda *arguments: act(*arguments) + 1)
         train(script, run_dir="run")
+    script.resume("run")  # It is finished, so the agent stays the edited script's.
+    capsys.readouterr()
     script.load("run")
     assert ALARM in capsys.readouterr().err
     script.resume("run", total_timesteps=48)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import ppo_continuous
 
-_Formula = Callable[..., Tensor]
+_Formula = Callable[..., Any]
 
 
 class Exercise(NamedTuple):
@@ -57,7 +57,8 @@ _one, _two, _three, _five, _six, _trpo = (
 _returns, _gae, _clip = _one.discounted_return, _two.gae, _three.clipped_objective
 _lessons_loss = _one.compute_loss  # Training puts the student's in its place.
 _barrier, _two_side, _diversity = _five.barrier_objective, _six.two_side_clip, _six.diversity_reward
-_ratio, _value_clip = ppo_continuous.probability_ratio, ppo_continuous.clipped_squared_error
+_ratio: _Formula = ppo_continuous.probability_ratio
+_value_clip: _Formula = ppo_continuous.clipped_squared_error
 
 
 def _loss(log_prob: Tensor, adv: Tensor) -> Tensor:
@@ -68,6 +69,10 @@ def _loss(log_prob: Tensor, adv: Tensor) -> Tensor:
 
 def _log_prob(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
     return ppo_continuous.Gaussian(mean, log_std).log_prob(action)
+
+
+def _times(factor: float, formula: _Formula) -> _Formula:
+    return lambda *inputs: factor * formula(*inputs)
 
 
 def _uncapped_fusion(task: Tensor, diversity: Tensor) -> Tensor:
@@ -110,7 +115,7 @@ EXERCISES = {
         _loss,
         [(_t(-1, -2), _t(3, -1)), tuple(_noise(5, count=2))],
         {
-            "this is the objective, and a loss is minus that": lambda p, a: -_loss(p, a),
+            "this is the objective, and a loss is minus that": _times(-1, _loss),
             "this sums, where it should average": lambda p, a: len(a) * _loss(p, a),
             "this uses the probability, not its logarithm": lambda p, a: _loss(p.exp(), a),
         },
@@ -150,7 +155,7 @@ EXERCISES = {
                 r.clamp(1 - e, 1 + e) * a
             ),
             "this takes the smaller ratio, which is the better one if adv < 0": _two_side,
-            "this is a loss, and the objective is minus that": lambda *x: -_clip(*x),
+            "this is a loss, and the objective is minus that": _times(-1, _clip),
         },
         trained=1,
     ),
@@ -158,7 +163,7 @@ EXERCISES = {
         _value_clip,
         [(_t(3), _t(1), _t(4), 0.5), (_t(3), _t(1), _t(0), 0.5), (*_noise(6, count=3), 0.2)],
         {
-            "this lacks the half": lambda *x: 2 * _value_clip(*x),
+            "this lacks the half": _times(2, _value_clip),
             "this does not clip": lambda v, old, target, c: _value_clip(v, old, target, math.inf),
             "this clips the value itself, not its change": lambda v, old, target, c: _value_clip(
                 v, 0 * old, target, c
@@ -170,8 +175,10 @@ EXERCISES = {
         _log_prob,
         [(_t([0, 1]), _t([0, -1]), _t([1, 2])), tuple(_noise(4, 2, 3, count=3))],
         {
-            "this does not add the dimensions up": lambda *x: _log_prob(*(y[..., None] for y in x)),
-            "this averages the dimensions": lambda *x: _log_prob(*x) / x[0].shape[-1],
+            "this does not add the dimensions up": lambda m, s, a: _log_prob(
+                m[..., None], s[..., None], a[..., None]
+            ),
+            "this averages the dimensions": lambda m, s, a: _log_prob(m, s, a) / m.shape[-1],
             "this takes the std for the variance": lambda m, s, a: _log_prob(m, s / 2, a),
             "this lacks the division by the std": lambda m, s, a: _log_prob(m, s, a) + s.sum(-1),
         },
@@ -211,7 +218,9 @@ EXERCISES = {
             "this measures from the team's average, not from each agent": lambda own, team: (
                 _diversity(own, team.mean(0, keepdim=True))
             ),
-            "this sums over the dimensions": lambda *x: _diversity(*x) * x[0].shape[-1],
+            "this sums over the dimensions": lambda own, team: (
+                _diversity(own, team) * own.shape[-1]
+            ),
             "this sums over the agents": lambda own, team: _diversity(own, team) * len(team),
         },
     ),
