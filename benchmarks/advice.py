@@ -44,7 +44,7 @@ _HEALTHY: list[_Case] = [
     ("ppo_continuous", "benchmarks.everyday_tasks:Dial-v0", 20_000, {}),
     ("ppo_continuous", "MountainCarContinuous-v0", 100_000, {}),
     ("ppo_b_mujoco", "InvertedPendulum-v5", 150_000, {}),
-    ("dice_ppo", "CartPole-v1", 150_000, {}),
+    ("dice_ppo", "CartPole-v1", 300_000, {}),
 ]
 
 

@@ -12,6 +12,7 @@ import re
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks import everyday
 from benchmarks._labels import _label
 from benchmarks.studies import _EARLIER, ROOT, STUDIES, SUMMARIES, Job, flags
 from dice_ppo import fuse_gradients, two_side_clip
@@ -150,10 +151,11 @@ def _short_table(marker: str) -> str:
 
 def filled_results() -> str:
     """The results page, with each marked table made afresh from the stored summaries."""
-    return TABLE.sub(
+    page = TABLE.sub(
         lambda marker: f"<!-- study: {marker[1]} -->\n{_short_table(marker[1])}\n<!-- end -->",
         RESULTS.read_text("utf-8"),
     )
+    return re.sub(r"(?s)(?<=<!-- everyday -->\n).*?(?=<!-- end -->)", everyday.table() + "\n", page)
 
 
 def _with_counts(page: str) -> str:
