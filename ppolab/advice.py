@@ -106,8 +106,9 @@ def _short_horizon(run: Record) -> _Findings:
         yield Finding("Too short a horizon", text, {"gamma": _usual(run, "gamma", 0.99)})
     elif horizon < length / 3:
         text += " If an action pays only later than that, it should look further."
-        further = {"gamma": round(1 - 0.1 / length, 7)}
-        further |= {"gae_lambda": 0.98} if "gae_lambda" in run.settings else {}
+        further: dict[str, float] = {"gamma": max(0.9999, round(1 - 0.1 / length, 7))}
+        if run.script in ("ppo_discrete", "ppo_continuous"):  # The manual's recipe.
+            further |= {"gae_lambda": 0.99, "num_envs": 8, "num_steps": 256, "num_minibatches": 8}
         yield Finding("Too short a horizon", text, further, sure=False)
 
 
