@@ -1981,6 +1981,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
+    vars(agent).update(masked=False)  # For programs that open ppo_discrete.py's agents too.
     if args.agent == checkpoint["settings"]["agent"]:  # Another member acts otherwise.
         _check_probes(agent, checkpoint)
     return agent.eval()

@@ -1281,6 +1281,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
     args, checkpoint = read_checkpoint(run_dir, **changes)
     agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
+    vars(agent).update(masked=False)  # For programs that open ppo_discrete.py's agents too.
     _check_probes(agent, checkpoint)
     return agent.eval()
 

@@ -1898,6 +1898,7 @@ def load(run_dir: str | Path, **changes: Any) -> Agent:
         _announce_import(args.env_id, run_dir)
     agent = _build_agent(args)
     restore(agent, checkpoint["state"]["agent"])
+    vars(agent).update(masked=False)  # For programs that open ppo_discrete.py's agents too.
     _check_probes(agent, checkpoint)
     return agent.eval()
 

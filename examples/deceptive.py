@@ -207,12 +207,13 @@ def _train_for_distance(distance_bonus: float, **settings: Any) -> list[Player]:
     """DiCE, paid for being far from the usual states in place of acting unlike the team."""
     judge_diversity = dice_ppo.judge_diversity
 
-    def judge(team: dice_ppo.Team, samples: dice_ppo.Samples, args: dice_ppo.Args) -> Any:
+    def judge(team: dice_ppo.Team, samples: dice_ppo.Samples, args: Any, *rest: Any) -> Any:
         reward = distance_bonus * samples.obs.square().mean(-1)  # Normalised, so 0 is the usual.
         zero = torch.zeros_like(reward)
         columns = reward, zero, zero, samples.terminated, samples.ended
         total = dice_ppo.gae_by_row(columns, 1, args)  # The discounted sum, as for diversity.
-        return judge_diversity(team, samples, args)._replace(diversity=reward, diversity_adv=total)
+        batch = judge_diversity(team, samples, args, *rest)
+        return batch._replace(diversity=reward, diversity_adv=total)
 
     with patch.object(dice_ppo, "judge_diversity", judge):
         return train_dice(**settings)

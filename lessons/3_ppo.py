@@ -83,8 +83,9 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
     # The critic learns best if its targets are about 1 in size, whatever the task's units. Many
     # libraries then clip, which makes all the prizes at the end of a long episode look alike.
-    envs = gym.wrappers.vector.NormalizeReward(envs, args.gamma)
-    return envs
+    scaled = gym.wrappers.vector.NormalizeReward(envs, args.gamma)
+    scaled.return_rms.count = 1  # Or the first rewards, all alike, are divided by almost 0.
+    return scaled
 
 
 def mlp(inputs: int, outputs: int) -> nn.Sequential:

@@ -45,6 +45,8 @@ def test_commands_parse(line):
         assert words[0] in STUDIES
     if name.startswith("lessons/"):
         tyro.cli(module.Args, args=words)
+    elif name == "benchmarks.everyday":
+        tyro.cli(module.Options, args=words)
     elif module not in ALL:
         # A stand-in with main's signature, so that nothing runs.
         tyro.cli(functools.wraps(module.main)(lambda *_, **__: None), args=words)

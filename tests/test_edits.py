@@ -120,7 +120,7 @@ def test_a_teams_shared_encoder_learns_from_both_losses():
     ("script", "objective"), [(ppo_continuous, "kl-penalty"), (ppo_b_mujoco, "kl-barrier")]
 )
 def test_a_beta_policy_has_a_betas_kl(script, objective):
-    copy = edited(script, *hunks("A Beta policy"))
+    copy = edited(script, *hunks("A Beta policy")[script is ppo_b_mujoco :])  # Its noise is fresh.
     copy.Gaussian = None
     agent, _, result = run(copy, objective=objective, learning_rate=0.01, total_timesteps=16)
     assert np.abs(toy_envs.received).max() < 1  # A Gaussian would be clipped to the bounds.
@@ -176,14 +176,15 @@ def test_a_weight_that_a_team_cannot_split_is_refused(script):
 def test_a_torch_optimiser_steps_and_is_saved(script):
     """Given torch's Adam in place of ours, a run and its resumption must end as ours do."""
     changes = hunks("Another optimiser in a team" if script in DICE else "Another optimiser")
-    if script in (ppo_discrete, ppo_b_atari):  # These have no lr_scales.
-        changes[0][0] = "    adam = Adam(agent.parameters(), args.learning_rate)\n"
+    if script in (ppo_discrete, ppo_b_atari):  # These have other lr_scales, or none.
+        changes[0][0] = re.search(r"    adam = Adam\(.*\n", Path(script.__file__).read_text())[0]
     swap = r"RMSprop\((.*)\)", r"Adam(\1, eps=1e-5)"
     copies = edited(script, *((old, re.sub(*swap, new)) for old, new in changes)), edited(script)
     agents = []
     for copy in copies:
         exact = {"precision": "float32"} if script in (dice_sac, ppo_b_atari) else {}
-        exact |= {"critic_lr_scale": 1, "std_lr_scale": 1} if script in GAUSSIAN else {}
+        exact |= {"critic_lr_scale": 1} if script in PPO else {}
+        exact |= {"std_lr_scale": 1} if script in GAUSSIAN else {}
         folder = run(copy, **exact)[2]["run_dir"]
         agents.append(copy.resume(folder, total_timesteps=48)[0].state_dict())
     torch.testing.assert_close(*agents, atol=1e-4, rtol=1e-3)

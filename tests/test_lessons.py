@@ -126,7 +126,7 @@ CHANGES = {
     ("1_reinforce", "2_actor_critic"): {
         "Args": "+3 -1",
         "train": "+3 -1",
-        "make_envs": "+3 -0",
+        "make_envs": "+5 -1",
         "Agent": "+5 -0",
         "Rollout": "+1 -0",
         "collect": "+4 -1",
@@ -216,6 +216,11 @@ def test_a_budget_may_be_typed_as_the_manual_does_and_the_wrong_actions_get_a_li
         lesson.train(lesson.Args("Pendulum-v1" if name in DISCRETE else "CartPole-v1"))
 
 
+@pytest.mark.parametrize("name", [*LESSONS][1:])
+def test_the_first_rewards_are_not_blown_up(name):
+    assert 1 < play(name)[1].reward.abs().max() < 5
+
+
 @pytest.mark.parametrize("helper", ["flat_gradient", "set_gradient", "unit"])
 def test_dice_and_tnb_share_their_helpers(helper):
     assert definitions("6_dice")[helper] == definitions("tnb")[helper]
@@ -245,8 +250,7 @@ def script_args(script, args, *names, **settings):
     """The lesson's settings. Its loss has no entropy bonus and no weight on the critic."""
     settings |= {name: getattr(args, name) for name in ("gamma", "gae_lambda", *names)}
     plain = {"vf_coef": 1.0, "ent_coef": 0.0, "clip_vloss": False, "norm_obs": False}
-    if hasattr(script.Args, "norm_critic"):
-        plain |= {"norm_critic": False, "bound_coef": 0.0}
+    plain |= {"norm_critic": False} | ({} if script is ppo_discrete else {"bound_coef": 0.0})
     return script.Args(hidden_size=64, activation="tanh", **plain, **settings)
 
 
@@ -645,7 +649,7 @@ def test_it_learns(name):
     else:  # One step a batch, and only 20 batches.
         settings |= {"learning_rate": 0.005}
     if hasattr(lesson.Args, "num_agents"):
-        settings |= {"num_agents": 2, "total_timesteps": 8000}
+        settings |= {"num_agents": 2, "total_timesteps": 12_000}
     if lesson is recurrent:
         settings |= {"env_id": "LessonCue-v0"}
     goal = -2.7 if lesson is recurrent else -3.3  # Without memory, the cue allows -3 at best.

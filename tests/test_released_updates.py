@@ -77,7 +77,9 @@ def outcome(name, changes):
     extra = {"precision": "float32"} if name in ("dice_sac", "ppo_b_atari") else {}
     if name == "ppo_b_atari":
         extra["env_kwargs"] = {"img_height": 36, "img_width": 36}
-    if hasattr(script.Args, "norm_critic"):  # The defaults of that commit.
+    if name == "ppo_discrete":  # The defaults of that commit.
+        extra |= script._FORMAT_1_SETTINGS | {"gamma": 0.99}
+    elif hasattr(script.Args, "norm_critic"):
         extra |= script._FORMAT_1_SETTINGS | {"gamma": 0.993, "gae_lambda": 0.92}
     if name == "dice_ppo":
         extra["gae_lambda"] = 0.95

@@ -174,7 +174,7 @@ def test_settings_show_in_tensorboard_as_they_were_typed():
     train(ppo_discrete, kwargs={"label": text}, run_dir="run")
     (event,) = EventAccumulator("run").Reload().Tensors("settings/text_summary")
     page = markdown_to_safe_html(event.tensor_proto.string_val[0])
-    assert f"label: {text.replace('<e>', '&lt;e&gt;')}" in page and "gamma: 0.99\n" in page
+    assert f"label: {text.replace('<e>', '&lt;e&gt;')}" in page and "vf_coef: 0.5\n" in page
 
 
 @having("read_checkpoint")
@@ -222,7 +222,7 @@ def test_a_package_that_is_missing_behind_the_prefix(command):
 
 
 def test_a_disk_that_fills_up_under_the_log_costs_two_lines_and_no_checkpoint():
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (130_000, 130_000))"
     program = (
         f"import sys; sys.path.append({str(ROOT)!r}); import ppo_discrete as x; {limit}; x.main()"
     )

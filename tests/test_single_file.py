@@ -44,7 +44,7 @@ def test_sync_copies_what_is_shared_and_nothing_else():
 
     everywhere, in_a_family = (
         "    adv, carry = list(error),",
-        "        policy = agent.policy(agent.n",
+        "    value, next_value = agent.value(obs)",
     )
     marks = [
         next(line for line in source(ppo_continuous).splitlines() if line.startswith(start))
@@ -134,7 +134,7 @@ def test_installed_from_a_wheel_with_an_environment_in_the_working_folder(tmp_pa
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "runs", "docs", "build"))
     code, output = run_python("-m", "pip", "install", "--no-deps", "--target", "site", project)
     assert code == 0, output
-    assert {path.name for path in Path("site/bin").iterdir()} == {x.SCRIPT for x in ALL}
+    assert {x.name for x in Path("site/bin").iterdir()} == {"ppolab", *(x.SCRIPT for x in ALL)}
     shutil.copy(ROOT / "tests/toy_envs.py", tmp_path)
     for launcher in ["-m", "ppo_discrete"], ["site/bin/ppo_discrete"]:
         code, output = run_python(*launcher, *flags(tiny(ppo_discrete)), env={"PYTHONPATH": "site"})

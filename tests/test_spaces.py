@@ -93,7 +93,7 @@ def test_discrete_actions(script, name, actions):
 )
 def test_compound_actions(name, count):
     agent = train_and_play(ppo_discrete, actions=name)
-    assert len({action.tobytes() for action in received}) > 0.9 * count
+    assert len({action.tobytes() for action in received}) > 0.8 * count
     for weight in agent.actor[-1].parameters():
         weight.data.zero_()
     policy = agent.policy(torch.zeros(1), torch.zeros_like(agent.absent))

@@ -166,7 +166,7 @@ def as_format_1(script, folder):
 
 
 def test_a_format_1_run_goes_on_without_the_masks_that_it_never_had(capsys):
-    train(ppo_discrete, "Gated", {"by": "method"}, run_dir="run")
+    train(ppo_discrete, "Gated", {"by": "method"}, run_dir="run", norm_critic=False)
     as_format_1(ppo_discrete, "run")
     assert ppo_discrete.resume("run", total_timesteps=96)[1]["reward_all"] < -100
     assert capsys.readouterr().out.count("mask is not applied") == 1
