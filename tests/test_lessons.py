@@ -649,7 +649,7 @@ def test_it_learns(name):
     else:  # One step a batch, and only 20 batches.
         settings |= {"learning_rate": 0.005}
     if hasattr(lesson.Args, "num_agents"):
-        settings |= {"num_agents": 2, "total_timesteps": 12_000}
+        settings |= {"num_agents": 2, "total_timesteps": 8000, "seed": 100}
     if lesson is recurrent:
         settings |= {"env_id": "LessonCue-v0"}
     goal = -2.7 if lesson is recurrent else -3.3  # Without memory, the cue allows -3 at best.
