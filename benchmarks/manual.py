@@ -149,13 +149,27 @@ def _short_table(marker: str) -> str:
     return markdown(["Last tenth", *groups], rows)
 
 
+def _everyday_ablations() -> str:
+    """Each stored variant of the everyday study's defaults, but for the recipe."""
+    rows = []
+    for path in sorted(everyday.RESULTS.glob("*.jsonl")):
+        if path.stem not in (everyday.OURS, everyday.SB3, "long-horizon"):
+            typed = f"`{' '.join(flags(everyday.load(path.stem)[0]['flags']))}`"
+            lines = everyday.table(path.stem, everyday.OURS).split("\n\n")[0].splitlines()[2:]
+            cells = [line.strip("| ").split(" | ") for line in lines]
+            rows += [[typed, task, score, verdict] for task, _, score, _, verdict in cells]
+    return markdown(["Flags", "Task", "Score", "Against the defaults"], rows)
+
+
 def filled_results() -> str:
     """The results page, with each marked table made afresh from the stored summaries."""
     page = TABLE.sub(
         lambda marker: f"<!-- study: {marker[1]} -->\n{_short_table(marker[1])}\n<!-- end -->",
         RESULTS.read_text("utf-8"),
     )
-    return re.sub(r"(?s)(?<=<!-- everyday -->\n).*?(?=<!-- end -->)", everyday.table() + "\n", page)
+    for name, table in ("everyday", everyday.table()), ("ablations", _everyday_ablations()):
+        page = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table + "\n", page)
+    return page
 
 
 def _with_counts(page: str) -> str:

@@ -153,7 +153,7 @@ def _trend(run: Record) -> _Findings:
     fifths = [(i / 5, (i + 1) / 5) for i in range(5)]
     rise, fall = run.gain(_start(run), _END), min(run.gain(x, _END) for x in fifths)
     peak = max(run.gain(_start(run), x) for x in fifths)
-    if fall < -0.3 * peak < 0:
+    if fall < -0.3 * peak < 0 or rise < 0:
         text = (
             f"The return has fallen by {number(-fall)}. Tests on the way can keep the best agent."
         )

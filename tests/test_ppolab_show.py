@@ -69,6 +69,7 @@ WARNINGS = [
     ("Steps jump the wall", {"losses/outside_barrier": 0.1}, {}, {"learning_rate": USUAL / 3}),
     ("The agents are too far apart", {"losses/ratio": 3}, {}, {"learning_rate": USUAL / 3}),
     ("The return fell", {RETURN: 100 * np.sin(3 * X) + NOISE}, {}, {"learning_rate": USUAL / 3}),
+    ("The return fell", {RETURN: NOISE - 100 * X}, {}, {"learning_rate": USUAL / 3}),
     ("The return is still rising", {RETURN: 100 * X + NOISE}, {}, LONGER),
 ]
 
