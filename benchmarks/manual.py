@@ -168,7 +168,9 @@ def filled_results() -> str:
         RESULTS.read_text("utf-8"),
     )
     for name, table in ("everyday", everyday.table()), ("ablations", _everyday_ablations()):
-        page = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table + "\n", page)
+        page = re.sub(
+            rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table + "\n", page, count=1
+        )
     return page
 
 
