@@ -32,7 +32,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin, get_type_hints
@@ -95,6 +95,9 @@ class Args:
     compile: bool = True  # Compile the update: a wait at the first launch, then faster.
     # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    _: KW_ONLY  # Our addition to the paper, given by name only.
+    motion_gain: Weight = 0.0  # Amplify what moves on the screen. Try 20 for a short run.
 
     @property
     def batch_size(self) -> int:
@@ -191,6 +194,7 @@ class Rollout(NamedTuple):
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)  # So the weights are cast to bfloat16 once, not every step.
 def collect(
     agent: "Agent", envs: VectorEnv, obs: np.ndarray, lives: np.ndarray, num_steps: int
 ) -> tuple[Rollout, np.ndarray, np.ndarray]:
@@ -385,7 +389,7 @@ class Agent(nn.Module):
         check_settings(args)
         self.experience = 0  # Steps that it has learned from in this process.
         assert isinstance(env.action_space, gym.spaces.Discrete) and env.observation_space.shape
-        self.precision = args.precision
+        self.precision, self.motion_gain = args.precision, args.motion_gain
         self.frame_shape = env.observation_space.shape  # (C, H, W)
         self.trunk = nn.Sequential(
             nn.Conv2d(self.frame_shape[0], 32, kernel_size=8, stride=4),
@@ -408,11 +412,14 @@ class Agent(nn.Module):
 
     def forward(self, frames: Tensor) -> tuple["Categorical", Tensor]:
         """The policy and the value at uint8 frames (B, H, W, C)."""
+        # Torch indexes channels first, but convolves fastest when they lie last in memory.
+        x = frames.permute(0, 3, 1, 2) / 255  # (B, C, H, W)
+        if self.motion_gain:  # A ball is 2 pixels of 7000, but differs from the stack's mean.
+            x = x + self.motion_gain * (x - x.mean(1, keepdim=True))
         device = "cuda" if frames.is_cuda else "cpu"
         fast = self.precision == "auto" and device == "cpu" and CPU_HAS_BFLOAT16
         with torch.autocast(device, torch.bfloat16, enabled=fast or self.precision == "bfloat16"):
-            # Torch indexes channels first, but convolves fastest when they lie last in memory.
-            hidden = self.trunk(frames.permute(0, 3, 1, 2) / 255).float()  # (B, 512)
+            hidden = self.trunk(x).float()  # (B, 512)
         return Categorical(self.actor(hidden)), self.critic(hidden).squeeze(-1)
 
     def see(self, obs: np.ndarray) -> Tensor:
@@ -846,7 +853,7 @@ from tqdm import tqdm
 SCRIPT = "ppo_b_atari"  # Checkpoints and messages carry this name.
 FORMAT = 2  # The version of what a checkpoint holds.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-_FORMAT_1_SETTINGS: dict[str, Any] = {}
+_FORMAT_1_SETTINGS: dict[str, Any] = {"motion_gain": 0.0}
 # Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
 _FILE = Path(__file__) if "__file__" in globals() else None
 _TEXT = _FILE.read_text("utf-8").encode() if _FILE else b""

@@ -127,6 +127,27 @@ def test_frames_are_stored_as_bytes_and_scaled_once():
     assert inputs[0].is_contiguous(memory_format=torch.channels_last)
 
 
+def test_the_motion_gain_amplifies_what_moves_and_is_saved_with_the_agent():
+    train(ppo_b_atari, run_dir="run", motion_gain=10)
+    agent, inputs = ppo_b_atari.load("run"), []
+    agent.trunk.register_forward_pre_hook(lambda _, x: inputs.extend(x))
+    frames = np.full((4, 84, 84), 51, np.uint8)  # 0.2, and in one place a last frame of 1.
+    frames[3, 5, 7] = 255
+    agent.act(frames)
+    assert near(inputs[0][0, :, 5, 7], [-1.8, -1.8, -1.8, 7])
+    assert near(inputs[0][0, :, 7, 5], [0.2] * 4)
+
+
+def test_a_rollout_in_bfloat16_is_played_by_the_latest_weights():
+    args = Args(**tiny(ppo_b_atari, precision="bfloat16"))
+    agent, envs = Agent(make_env(args), args), make_games(args, 1)
+    obs, info = envs.reset(seed=0)
+    before = collect(agent, envs, obs, info["lives"], 2)[0].value[0]
+    with torch.no_grad():
+        agent.trunk[-2].weight *= 2  # The biases are 0, so this doubles the value.
+    assert near(collect(agent, envs, obs, info["lives"], 2)[0].value[0], (2 * before).tolist())
+
+
 def test_the_video_shows_the_very_game_that_the_agent_sees():
     args = Args(sticky_actions=0.25, env_kwargs={"img_height": 210, "img_width": 160})
     env = make_env(args, render_mode="rgb_array")
