@@ -40,8 +40,8 @@ _LABELS = {
     },
     "ppo_b_atari": {
         "default": "Barrier, 10M-step schedule",
-        "barrier-1m": "Barrier",
-        "clip-1m": "Clip",
+        "barrier-short": "Barrier",
+        "clip-short": "Clip",
     },
     "dice_ppo": {
         "default": "DiCE",

@@ -105,7 +105,6 @@ RUNNERS = mujoco("HalfCheetah Hopper Walker2d")
 PPO_B_TASKS = RUNNERS + mujoco("InvertedPendulum InvertedDoublePendulum Reacher Swimmer")
 DICE_TASKS = RUNNERS + mujoco("Ant Humanoid")
 _UNTUNED = mujoco("InvertedDoublePendulum Reacher Swimmer")  # No setting was chosen on these.
-_GAMES = [f"ALE/{game}-v5" for game in ("Pong", "Breakout", "Boxing")]
 DICE_GRIDS = [f"MiniGrid-{x}-v0" for x in ("Empty-8x8", "DoorKey-5x5", "FourRooms", "UnlockPickup")]
 
 BARRIER_AND_CLIP = DEFAULT | {"clip": {"objective": "clip"}}
@@ -114,6 +113,18 @@ _BOTH: dict[str, dict[str, Any]] = {"barrier": {}, "clip": {"objective": "clip"}
 # ppo_b_mujoco.py without PPO's additions, and with the horizon that was tuned for that.
 _PLAIN_B: dict[str, Any] = {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
 _PLAIN_B |= {"gamma": 0.993, "gae_lambda": 0.92}
+# Atari in a short run. Each objective had as many trials for its own limit, on seed 100.
+_SHORT_ATARI = each_with(
+    {"barrier": {"barrier_delta": 0.2}, "clip": {"objective": "clip", "clip_coef": 0.2}},
+    "short",
+    env_kwargs={"img_height": 60, "img_width": 60},
+    motion_gain=10.0,
+    num_steps=64,
+    num_minibatches=4,
+    learning_rate=5e-4,
+    gae_lambda=0.9,
+)
+_ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000}
 SMALL_ROLLOUTS = each_with(_BOTH, "small", **_PLAIN_B)
 _LARGE_ROLLOUTS = _PLAIN_B | {"num_steps": 512, "num_minibatches": 32, "learning_rate": 0.0003}
 # Each turns one of ppo_continuous.py's additions off.
@@ -245,9 +256,11 @@ _AS_WRITTEN: dict[str, list[Job]] = {
     ],
     # The papers' claims, at budgets that one machine can afford.
     "barrier-against-clip": cross("ppo_b_mujoco", BARRIER_AND_CLIP, DICE_TASKS[:4]),
-    "barrier-on-atari": cross(
-        "ppo_b_atari", each_with(_BOTH, "1m", total_timesteps=1_000_000), _GAMES, seeds=1
-    ),
+    "barrier-on-atari": [
+        Job("ppo_b_atari", name, own | {"env_id": game, "seed": 1, "total_timesteps": steps})
+        for game, steps in _ATARI_STEPS.items()
+        for name, own in _SHORT_ATARI.items()
+    ],
     "large-rollouts": cross(
         "ppo_b_mujoco", each_with(_BOTH, "large", **_LARGE_ROLLOUTS), PPO_B_TASKS
     ),
