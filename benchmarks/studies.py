@@ -118,11 +118,10 @@ _SHORT_ATARI = each_with(
     {"barrier": {"barrier_delta": 0.2}, "clip": {"objective": "clip", "clip_coef": 0.2}},
     "short",
     env_kwargs={"img_height": 60, "img_width": 60},
-    motion_gain=10.0,
+    motion_gain=30.0,
     num_steps=64,
     num_minibatches=4,
     learning_rate=5e-4,
-    gae_lambda=0.9,
 )
 _ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000}
 SMALL_ROLLOUTS = each_with(_BOTH, "small", **_PLAIN_B)
