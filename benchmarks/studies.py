@@ -123,7 +123,7 @@ _SHORT_ATARI = each_with(
     num_minibatches=4,
     learning_rate=5e-4,
 )
-_ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000}
+_ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 1_500_000}
 SMALL_ROLLOUTS = each_with(_BOTH, "small", **_PLAIN_B)
 _LARGE_ROLLOUTS = _PLAIN_B | {"num_steps": 512, "num_minibatches": 32, "learning_rate": 0.0003}
 # Each turns one of ppo_continuous.py's additions off.
