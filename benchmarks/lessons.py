@@ -11,8 +11,9 @@ import io
 import json
 import re
 import time
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
 
     def path(self, seed: int) -> Path:
         """Where a run may have a file of its own, which then goes before its line."""
-        return RESULTS / f"{self.lesson}_{self.env_id}_{seed}.json"
+        return RESULTS / f"{self.lesson}_{self.env_id.replace('/', '-')}_{seed}.json"
 
     def _stored(self, seed: int) -> dict[str, Any]:
         """A stored run, or nothing."""
@@ -68,6 +69,9 @@ ENTRIES = [
     Entry("4_gaussian_ppo", "Pendulum-v1"),
     Entry("5_ppo_b", "Pendulum-v1"),
     Entry("6_dice", "Pendulum-v1"),
+    Entry("7_complete_ppo", "HalfCheetah-v5"),
+    Entry("7_complete_ppo", "Hopper-v5"),
+    Entry("8_atari", "ALE/Pong-v5"),
     Entry("trpo", "CartPole-v1"),
     Entry("tnb", "Pendulum-v1"),
     Entry("recurrent_ppo", "PositionsCartPole-v0"),
@@ -81,12 +85,17 @@ def load(lesson: str) -> ModuleType:
 
 
 def run(entry: Entry, seed: int) -> dict[str, Any]:
-    """Train. The score is the lesson's own, and the curve the mean return in each span of steps."""
     load("recurrent_ppo")  # It registers PositionsCartPole-v0.
     lesson = load(entry.lesson)
-    args = lesson.Args(env_id=entry.env_id, seed=seed)
+    return _measure(lesson, lesson.Args(env_id=entry.env_id, seed=seed))
+
+
+def _measure(lesson: ModuleType, args: Any) -> dict[str, Any]:
+    """Train. The score is the lesson's own, and the curve the mean return in each span of steps."""
     start = time.process_time()
-    with redirect_stdout(io.StringIO()):
+    torch.set_num_threads(1)
+    # Lesson 7 saves its runs, which we do not keep.
+    with redirect_stdout(io.StringIO()), TemporaryDirectory() as folder, chdir(folder):
         steps, returns = map(np.array, lesson.train(args))
     seconds = time.process_time() - start
     spans = np.ceil(steps / steps[-1] * POINTS)
@@ -94,7 +103,7 @@ def run(entry: Entry, seed: int) -> dict[str, Any]:
     return {
         "args": vars(args),
         "cpu_seconds": round(seconds, 1),
-        "score": round(returns[-100:].mean(), 1),
+        "score": round(returns[-getattr(lesson, "RECENT", 100) :].mean(), 1),
         "curve": [(round(step), round(score, 1)) for step, score in curve],
     }
 
@@ -103,16 +112,17 @@ def draw_curves() -> None:
     """One panel for each task. Every seed is a line."""
     tasks = list(dict.fromkeys(entry.env_id for entry in ENTRIES if entry.runs()))
     lessons = list(dict.fromkeys(entry.lesson for entry in ENTRIES))
-    figure = Figure(figsize=(8, 3 * len(tasks)), layout="constrained")
-    for axes, task in zip(figure.subplots(len(tasks), squeeze=False).flat, tasks, strict=True):
+    rows = (len(tasks) + 1) // 2
+    figure = Figure(figsize=(11, 3 * rows), layout="constrained")
+    for axes, task in zip(figure.subplots(rows, 2, squeeze=False).flat, tasks, strict=False):
         axes.set(title=task, xlabel="thousands of steps", ylabel="mean return")
         for entry in (entry for entry in ENTRIES if entry.env_id == task and entry.runs()):
-            colour = f"C{lessons.index(entry.lesson)}"
+            colour = f"C{lessons.index(entry.lesson) % 10}"
             for result in entry.runs():
                 steps, returns = np.array(result["curve"]).T
                 (line,) = axes.plot(steps / 1000, returns, color=colour, linewidth=1)
             line.set_label(entry.lesson)
-        axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+        axes.legend(frameon=False)
     figure.savefig(FIGURES / "lesson-curves.png", dpi=90)
 
 

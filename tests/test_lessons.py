@@ -29,6 +29,7 @@ DISCRETE = ["1_reinforce", "2_actor_critic", "3_ppo", "trpo", "recurrent_ppo"]
 CONTINUOUS = ["4_gaussian_ppo", "5_ppo_b", "6_dice", "tnb"]
 LESSONS = {name: benchmark.load(name) for name in DISCRETE + CONTINUOUS}
 reinforce, actor_critic, ppo, trpo, recurrent, gaussian, ppo_b, dice, tnb = LESSONS.values()
+COMPLETE = {"7_complete_ppo", "8_atari"}  # They have a file of their own.
 every_lesson = pytest.mark.parametrize("name", LESSONS)
 
 
@@ -157,6 +158,29 @@ CHANGES = {
         "estimate": "+2 -3",
         "update": "+10 -2",
     },
+    ("4_gaussian_ppo", "7_complete_ppo"): {
+        "Args": "+15 -5",
+        "train": "+15 -6",
+        "make_envs": "+4 -1",
+        "Agent": "+9 -6",
+        "estimate": "+3 -3",
+        "compute_loss": "+14 -6",
+        "update": "+14 -2",
+        "__main__": "+5 -2",
+    },
+    ("3_ppo", "8_atari"): {
+        "Args": "+11 -6",
+        "train": "+4 -5",
+        "make_envs": "+11 -14",
+        "Agent": "+29 -12",
+        "Rollout": "+5 -2",
+        "collect": "+10 -7",
+        "Batch": "+1 -1",
+        "estimate": "+3 -5",
+        "compute_loss": "+11 -4",
+        "update": "+1 -0",
+        "__main__": "+1 -1",
+    },
     ("2_actor_critic", "trpo"): {"Args": "+4 -2", "train": "+2 -2", "update": "+22 -5"},
     ("4_gaussian_ppo", "tnb"): {
         "Args": "+7 -5",
@@ -205,7 +229,7 @@ def changes(parent, child):
 @pytest.mark.parametrize(("parent", "child"), CHANGES)
 def test_shared_lines_are_identical(parent, child):
     assert changes(parent, child) == CHANGES[parent, child]
-    assert f"diff lessons/{parent}.py lessons/{child}.py" in LESSONS[child].__doc__
+    assert f"diff lessons/{parent}.py lessons/{child}.py" in benchmark.load(child).__doc__
 
 
 @every_lesson
@@ -228,7 +252,7 @@ def test_dice_and_tnb_share_their_helpers(helper):
 
 def test_no_lesson_is_left_out():
     files = {path.stem for path in (ROOT / "lessons").glob("*.py")}
-    assert files == set(LESSONS) == {"1_reinforce"} | {child for _, child in CHANGES}
+    assert files == set(LESSONS) | COMPLETE == {"1_reinforce"} | {child for _, child in CHANGES}
     assert files == {entry.lesson for entry in benchmark.ENTRIES}
 
 
@@ -690,20 +714,21 @@ def test_lesson_3_runs_without_velocities_from_the_command_line():
 def test_the_commands_in_the_guide_and_the_lessons_parse():
     guide = benchmark.GUIDE.read_text(encoding="utf-8")
     commands = re.findall(r"^python lessons/(\w+)\.py(.*)", guide, re.M)
-    assert {name for name, _ in commands} == set(LESSONS)
-    for name in LESSONS:
+    assert {name for name, _ in commands} == set(LESSONS) | COMPLETE
+    for name in [*LESSONS, *COMPLETE]:
         source = path_of(name).read_text()
         commands += re.findall(r"python lessons/(\w+)\.py(.*)", source)
         commands += [(name, flag) for flag in re.findall(r"--[a-z-]+ [\w:.-]*\w", source)]
     for name, flags in commands:
-        tyro.cli(LESSONS[name].Args, args=shlex.split(flags, comments=True))
+        tyro.cli(benchmark.load(name).Args, args=shlex.split(flags, comments=True))
 
 
 def test_the_guides_table_is_of_stored_runs_at_the_present_defaults():
     assert benchmark.filled_guide() == benchmark.GUIDE.read_text(encoding="utf-8")
     for entry in benchmark.ENTRIES:
         for seed, run in zip(benchmark.SEEDS, entry.runs(), strict=False):
-            assert run["args"] == vars(LESSONS[entry.lesson].Args(env_id=entry.env_id, seed=seed))
+            args = benchmark.load(entry.lesson).Args(env_id=entry.env_id, seed=seed)
+            assert run["args"] == vars(args)
 
 
 def test_the_benchmark_stores_the_lessons_own_score(monkeypatch):
