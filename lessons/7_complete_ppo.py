@@ -13,7 +13,7 @@ Schulman et al., "Proximal Policy Optimization Algorithms", https://arxiv.org/ab
 
     pip install torch "gymnasium[mujoco]" tensorboard tyro
     python lessons/7_complete_ppo.py --run-dir runs/cheetah
-    tensorboard --logdir runs
+    tensorboard --logdir=runs
     python lessons/7_complete_ppo.py --play runs/cheetah --watch
     diff lessons/4_gaussian_ppo.py lessons/7_complete_ppo.py
 
