@@ -69,9 +69,9 @@ def after(line, new):
 
 
 def in_init(script, *lines):
-    anchor = "        self.precision = args.precision\n        self.frame_shape"
-    if script is not ppo_b_atari:
-        anchor = "        self.normaliser = "
+    anchor = (
+        "        self.frame_shape = " if script is ppo_b_atari else "        self.normaliser = "
+    )
     return anchor, "".join(f"        {line}\n" for line in lines) + anchor
 
 

@@ -7,6 +7,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, field, make_dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -347,4 +348,5 @@ def test_every_job_is_valid_and_a_name_means_one_thing():
         if (kind := (x.script, x.settings | {"env_id": None, "seed": None})) not in parsed:
             parsed.append(kind)
             command = script.tyro.cli(script.Command, args=flags(x.settings))
-            assert command.args == script.Args(**x.settings)
+            typed = script.parse_env_kwargs(command.env_kwargs)
+            assert replace(command.args, env_kwargs=typed) == script.Args(**x.settings)
