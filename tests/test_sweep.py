@@ -6,8 +6,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, field, make_dataclass
-from dataclasses import replace
+from dataclasses import asdict, field, make_dataclass, replace
 from pathlib import Path
 
 import psutil
