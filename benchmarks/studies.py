@@ -113,17 +113,19 @@ _BOTH: dict[str, dict[str, Any]] = {"barrier": {}, "clip": {"objective": "clip"}
 # ppo_b_mujoco.py without PPO's additions, and with the horizon that was tuned for that.
 _PLAIN_B: dict[str, Any] = {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
 _PLAIN_B |= {"gamma": 0.993, "gae_lambda": 0.92}
-# Atari in a short run. Each objective had as many trials for its own limit, on seed 100.
+# Atari in a short run, tuned on seed 100. The objectives differ only in their own limits.
 _SHORT_ATARI = each_with(
-    {"barrier": {"barrier_delta": 0.2}, "clip": {"objective": "clip", "clip_coef": 0.2}},
+    {"barrier": {"barrier_delta": 0.1}, "clip": {"objective": "clip", "clip_coef": 0.2}},
     "short",
     env_kwargs={"img_height": 60, "img_width": 60},
-    motion_gain=30.0,
+    motion_gain=20.0,
     num_steps=64,
     num_minibatches=4,
     learning_rate=5e-4,
+    gae_lambda=0.9,
+    vf_coef=10.0,
 )
-_ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 1_500_000}
+_ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000}
 SMALL_ROLLOUTS = each_with(_BOTH, "small", **_PLAIN_B)
 _LARGE_ROLLOUTS = _PLAIN_B | {"num_steps": 512, "num_minibatches": 32, "learning_rate": 0.0003}
 # Each turns one of ppo_continuous.py's additions off.
