@@ -42,6 +42,8 @@ _LABELS = {
         "default": "Barrier, 10M-step schedule",
         "barrier-short": "Barrier",
         "clip-short": "Clip",
+        "barrier-pong": "Barrier, tuned on Pong",
+        "clip-pong": "Clip, tuned on Pong",
     },
     "dice_ppo": {
         "default": "DiCE",

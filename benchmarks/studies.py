@@ -113,19 +113,25 @@ _BOTH: dict[str, dict[str, Any]] = {"barrier": {}, "clip": {"objective": "clip"}
 # ppo_b_mujoco.py without PPO's additions, and with the horizon that was tuned for that.
 _PLAIN_B: dict[str, Any] = {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
 _PLAIN_B |= {"gamma": 0.993, "gae_lambda": 0.92}
-# Atari in a short run, tuned on seed 100. The objectives differ only in their own limits.
+# Atari in a short run, tuned on seed 100: "short" on Breakout, and "pong" on Pong.
+_SMALL_ATARI: dict[str, Any] = {"env_kwargs": {"img_height": 60, "img_width": 60}}
+_SMALL_ATARI |= {"num_steps": 64, "num_minibatches": 4, "learning_rate": 5e-4}
+_ATARI_CLIP: dict[str, Any] = {"clip": {"objective": "clip", "clip_coef": 0.2}}
 _SHORT_ATARI = each_with(
-    {"barrier": {"barrier_delta": 0.1}, "clip": {"objective": "clip", "clip_coef": 0.2}},
+    {"barrier": {"barrier_delta": 0.1}} | _ATARI_CLIP,
     "short",
-    env_kwargs={"img_height": 60, "img_width": 60},
+    **_SMALL_ATARI,
     motion_gain=20.0,
-    num_steps=64,
-    num_minibatches=4,
-    learning_rate=5e-4,
     gae_lambda=0.9,
     vf_coef=10.0,
 )
-_ATARI_STEPS = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000}
+_SHORT_PONG = each_with(
+    {"barrier": {"barrier_delta": 0.2}} | _ATARI_CLIP, "pong", **_SMALL_ATARI, motion_gain=30.0
+)
+_ATARI_RUNS = [
+    ("ALE/Pong-v5", 600_000, _SHORT_ATARI | _SHORT_PONG),
+    ("ALE/Breakout-v5", 2_000_000, _SHORT_ATARI),
+]
 SMALL_ROLLOUTS = each_with(_BOTH, "small", **_PLAIN_B)
 _LARGE_ROLLOUTS = _PLAIN_B | {"num_steps": 512, "num_minibatches": 32, "learning_rate": 0.0003}
 # Each turns one of ppo_continuous.py's additions off.
@@ -259,8 +265,8 @@ _AS_WRITTEN: dict[str, list[Job]] = {
     "barrier-against-clip": cross("ppo_b_mujoco", BARRIER_AND_CLIP, DICE_TASKS[:4]),
     "barrier-on-atari": [
         Job("ppo_b_atari", name, own | {"env_id": game, "seed": 1, "total_timesteps": steps})
-        for game, steps in _ATARI_STEPS.items()
-        for name, own in _SHORT_ATARI.items()
+        for game, steps, variants in _ATARI_RUNS
+        for name, own in variants.items()
     ],
     "large-rollouts": cross(
         "ppo_b_mujoco", each_with(_BOTH, "large", **_LARGE_ROLLOUTS), PPO_B_TASKS

@@ -188,3 +188,12 @@ def test_a_papers_command_is_its_study(page, start, study):
     job = STUDIES[study][0]
     script = importlib.import_module(job.script)
     assert tyro.cli(script.Command, args=line.split()[2:]).args == script.Args(**job.settings)
+
+
+def test_the_short_atari_commands_are_the_stored_runs():
+    script = importlib.import_module("ppo_b_atari")
+    lines = [x for x in commands(ROOT / "docs/ppo-b.md") if "--motion-gain" in x]
+    stored = [script.Args(**job.settings) for job in STUDIES["barrier-on-atari"] if job.summary()]
+    assert len(lines) == 2
+    for line in lines:
+        assert tyro.cli(script.Command, args=line.split()[2:]).args in stored
