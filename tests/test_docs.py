@@ -14,7 +14,7 @@ import pytest
 import tyro
 
 from benchmarks import manual
-from benchmarks.studies import STUDIES, SUMMARIES, Job, cross
+from benchmarks.studies import STUDIES, SUMMARIES, Job, cross, flags
 from helpers import ALL, ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -193,7 +193,8 @@ def test_a_papers_command_is_its_study(page, start, study):
 def test_the_short_atari_commands_are_the_stored_runs():
     script = importlib.import_module("ppo_b_atari")
     lines = [x for x in commands(ROOT / "docs/ppo-b.md") if "--motion-gain" in x]
-    stored = [script.Args(**job.settings) for job in STUDIES["barrier-on-atari"] if job.summary()]
+    jobs = [job for job in STUDIES["barrier-on-atari"] if job.summary()]
+    stored = [tyro.cli(script.Command, args=flags(job.settings)) for job in jobs]
     assert len(lines) == 2
     for line in lines:
-        assert tyro.cli(script.Command, args=line.split()[2:]).args in stored
+        assert tyro.cli(script.Command, args=line.split()[2:]) in stored
