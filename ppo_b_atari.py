@@ -97,7 +97,7 @@ class Args:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     _: KW_ONLY  # Our addition to the paper, given by name only.
-    motion_gain: Weight = 0.0  # Amplify what moves on the screen. Try 30 for a short run.
+    motion_gain: Weight = 0.0  # Amplify what moves on the screen. Try 20 for a short run.
 
     @property
     def batch_size(self) -> int:

@@ -134,13 +134,13 @@ class Normaliser(nn.Module):
     def __init__(self, features: int) -> None:
         super().__init__()
         self.mean, self.var = nn.Buffer(torch.zeros(features)), nn.Buffer(torch.ones(features))
-        self.count = 0
+        self.count = nn.Buffer(torch.tensor(0))
 
     def learn(self, obs: Tensor) -> None:
         """Become the mean and the variance of all that was seen so far and of obs (B, D)."""
-        self.count += len(obs)
+        self.count.add_(len(obs))
         var, mean = torch.var_mean(obs, dim=0, correction=0)
-        share, shift = len(obs) / self.count, mean - self.mean
+        share, shift = len(obs) / int(self.count), mean - self.mean
         self.mean.add_(share * shift)
         # The variance within the two groups, plus that between them.
         self.var.lerp_(var, share).add_(share * (1 - share) * shift.square())

@@ -222,3 +222,11 @@ def test_the_notebook_draws_curves_and_shows_films(monkeypatch):
     assert [x.text for x in outputs if x.get("name") == "stderr"] == []
     for link in re.findall(r"\]\((.*?)\)", text):
         assert (ROOT / "lessons" / link).exists()
+
+
+def test_a_loaded_normaliser_goes_on_from_all_that_it_had_seen():
+    first, loaded = complete.Normaliser(1), complete.Normaliser(1)
+    first.learn(torch.zeros(3, 1))
+    loaded.load_state_dict(first.state_dict())
+    loaded.learn(torch.full((1, 1), 4.0))
+    assert (loaded.mean.item(), loaded.var.item()) == (1, 3)
