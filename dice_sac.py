@@ -1,12 +1,11 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "cloudpickle>=3", "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.4,<2",
-#     "numpy>=2", "pillow>=11", "psutil>=6", "tensorboard>=2.21", "torch>=2.11",
-#     "tqdm>=4.66", "tyro>=1.0,<2",
+#     "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.4,<2", "numpy>=2", "pillow>=11",
+#     "tensorboard>=2.21", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
-"""DiCE-SAC: a team of soft actor-critic agents that share their experience and are kept diverse.
+"""DiCE-SAC: a team of soft actor-critic agents that share their experience and are pushed apart.
 
 A SAC agent keeps what it has played in a replay buffer. Two critics learn from it what an action is
 worth, Q(s, a), and the actor climbs Q while staying as random as it can afford to:
@@ -22,7 +21,7 @@ the actor steps along the bisector of the two gradients (`fuse_gradients`).
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781. SAC: Haarnoja et al., arXiv 1812.05905.
 
-    python dice_sac.py --run-dir runs/team
+    python dice_sac.py --env-id Pendulum-v1 --total-timesteps 3e4 --run-dir runs/team
     python dice_sac.py --evaluate runs/team --video best.gif
     python dice_sac.py --num-agents 1 --num-envs 1 --no-diversity    # plain SAC
 
@@ -37,10 +36,11 @@ The slow copies are the paper's target policies, hence `target_actor`.
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
@@ -48,70 +48,61 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, ge
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
-
-# Kinds of setting, each with the rule that check_settings holds it to. You can skip them.
-Count = Annotated[int, "a whole number from 1 up", lambda x: isinstance(x, Integral) and x >= 1]
-Whole = Annotated[int, "a whole number from 0 up", lambda x: isinstance(x, Integral) and x >= 0]
-Steps = Annotated[int | float, "a whole number from 1 up", lambda x: x >= 1 and x % 1 == 0]
-Fraction = Annotated[float, "a number from 0 to 1", lambda x: 0 <= x <= 1]
-Positive = Annotated[float, "a finite number above 0", lambda x: 0 < x < math.inf]
-Weight = Annotated[float, "a finite number from 0 up", lambda x: 0 <= x < math.inf]
-Entropy = Annotated[float, "from -20 to 0.69, that of uniform actions", lambda x: -20 <= x <= 0.69]
+# Kinds of number, each with the least and the most that a setting of its kind may be.
+Count = Annotated[int, 1, 10**9]
+Steps = Annotated[int | float, 1, 1e15]
+Fraction = Annotated[float, 0, 1]
+Weight = Annotated[float, 0, 1e30]
+Positive = Annotated[float, 1e-30, 1e30]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Args:
-    """The settings of a run."""
-
+    # The run.
     env_id: str = "HalfCheetah-v5"  # A Gymnasium id, or my_module:MyEnv-v0 for one of your own.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # For gym.make.
-    seed: Whole = 1  # The same seed and settings give the same run.
+    seed: Annotated[int, 0, 2**64] = 1  # The same seed and settings give the same run.
     total_timesteps: Steps = 200_000  # Steps of the whole team, rounded down to a multiple of N.
+    agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
+    run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
+    device: str = "auto"  # cpu, cuda, cuda:1... auto is the GPU if there is one.
+    threads: Count = 1  # Torch's CPU threads. More only pay for wide networks.
+    compile: bool = True  # Compile the update: a wait at the first launch, then much faster.
+    # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
+    batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
 
-    num_agents: Count = 5  # The team's size. A lone agent differs only from its own past.
+    # The paper's settings, at values of our own.
+    num_agents: Annotated[int, 1, 256] = 5  # The team's size. One alone differs from its past.
     num_envs: Count = 5  # Environments of the whole team, a multiple of its size.
-    learning_starts: Whole = 5000  # Steps with random actions, before any learning.
-    buffer_size: Steps = 1_000_000  # Steps that the whole team remembers. The oldest go first.
-    batch_size: Count = 256  # Samples that each agent learns from in one update.
+    learning_starts: Annotated[int, 0, 10**9] = 5000  # Steps with random actions, before learning.
+    buffer_size: Annotated[int | float, 1, 1e8] = 1_000_000  # The latest steps that are kept.
+    batch_size: Annotated[int, 1, 10**6] = 256  # Samples for each agent in one update.
     # Updates of each agent for a step in any environment. Default: 1 / K, one for each of its own.
-    updates_per_step: float | None = None
+    updates_per_step: Positive | None = None
     learning_rate: Positive = 1e-3  # Adam's step size.
     gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     tau: Fraction = 0.02  # How far the slow copies move to the networks after each update.
     init_alpha: Positive = 0.3  # The first temperature: what entropy is worth against reward.
     # Entropy to hold in each action dimension: 0.69 is uniform, and SAC's usual -1 is narrow.
-    target_entropy: Entropy = 0.0
-
+    target_entropy: Annotated[float, -20, 0.69] = 0.0
     share: Literal["batch", "buffer"] = "batch"  # One draw from the buffers for all, or one each.
     diversity: bool = True  # Fuse SAC's gradient with one that drives the agents apart.
-    # Samples behind the actor's diversity gradient. More pull harder, and the paper takes them all.
-    diversity_batch_size: Count = 8
-
-    hidden_size: Count = 128  # Width of the two hidden layers, in each actor and critic.
+    hidden_size: Annotated[int, 1, 8192] = 128  # Width of the networks' two hidden layers.
     activation: Literal["tanh", "relu"] = "relu"  # What follows each hidden layer.
 
-    agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
-    run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
-    device: str = "auto"  # cpu, cuda, cuda:1... auto is the GPU if there is one.
-    threads: Count = 1  # Torch's CPU threads. A team of wide networks can use more.
-    compile: bool = True  # Compile the update: a wait at the first launch, then faster.
-    # Arithmetic of the middle layers. auto is bfloat16 on CPUs built for it, where it is faster.
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
-
-    _: KW_ONLY  # Our additions to the textbook algorithm, given by name only.
+    # Our additions.
+    diversity_weight: Weight = 1.0  # How far diversity turns the step. The paper's bisector is 1.
+    # Samples behind the actor's diversity gradient. More pull harder, and the paper takes them all.
+    diversity_batch_size: Count = 8
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
-    # How far diversity turns the step from the task's gradient. The paper's bisector is 1.
-    diversity_weight: Weight = 1.0
     constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
-    batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
-    workers: Count = 1  # Processes that share the environments, with this one. At most one a core.
 
     @property
     def num_steps(self) -> int:
@@ -119,97 +110,87 @@ class Args:
         return int(self.total_timesteps) // self.num_envs
 
     @property
-    def final_step(self) -> int:
-        return self.num_steps * self.num_envs
-
-    @property
     def update_rate(self) -> float:
-        return 1 / self.num_agents if self.updates_per_step is None else self.updates_per_step
+        return self.updates_per_step or 1 / self.num_agents
 
 
 def learn(
-    team: "Team",
-    envs: VectorEnv,
-    args: Args,
-    *,
-    steps: int = 0,
-    keep: Callable | None = None,
-    scoreboard: "TeamScoreboard | None" = None,
+    team: "Team", envs: VectorEnv, args: Args, training: "Training | None" = None
 ) -> Iterator["Progress"]:
-    """Train the team in place, and yield the progress after every 100 steps of the environments.
-
-    Only `train` needs the keywords. It resumes from `steps`, and logs the scoreboard. Its `keep`
-    claims the run's folder, restores what it is given from any checkpoint, and saves it later.
-    """
-    check_settings(args)
-    _check_fit(team, args)
-    envs = _Batched(envs, team, args)  # One form for the environments of any simulator.
-    torch.set_num_threads(args.threads)
-    device = _device(team)
-    refuse_new_weights = _watch_weights(team)
-
-    actor_weights, critic_weights = _sort_weights(team)  # The temperature is among the critics'.
-    actor_adam = TeamAdam(actor_weights, args.learning_rate)
-    critic_adam = TeamAdam(critic_weights, args.learning_rate)
-    if keep:
-        keep(actor_adam=actor_adam, critic_adam=critic_adam)
-    replay = Replay(team, args)
-    fast_update = compiled(update, device) if args.compile else update
-    scoreboard = scoreboard or TeamScoreboard(team, args.num_envs)
+    """Train the team in place, and yield the progress after every 100 steps of the environments."""
+    prepare(team, args)
+    training = training or Training(team, args)  # A run that resumes brings its own.
     # The seeds depend on how much the team has seen, so that a second call meets new episodes.
-    obs, _ = reset_envs(envs, _seeds(args, steps or int(team.normaliser.count)))
+    simulator = Simulator(envs, team, args, training.steps or int(team.normaliser.count))
+    fast_update = compiled(update) if args.compile else update
+    replay, updates, losses, recent = Replay(team.eval(), args), 0, {}, []
     # Act at random at first, unless the team comes trained: then its normaliser has seen data.
-    random_until = 0 if steps == 0 and team.normaliser.count else args.learning_starts
-    losses: dict[str, Tensor] = {}
-    recent: list[tuple[np.ndarray, ...]] = []
-    updates = 0
+    random_until = 0 if training.steps == 0 and team.normaliser.count else args.learning_starts
 
-    for step in range(steps // args.num_envs + 1, args.num_steps + 1):
-        if not recent:  # At the start, or after a yield, where the caller may have edited the team.
-            refuse_new_weights()
-            team.eval()  # If you add dropout, it is on only in the update.
-
-        # 1. Collect one step in each environment.
-        steps += args.num_envs
-        team.normaliser.observe(torch.as_tensor(obs, device=device))
-        if steps <= random_until:
-            action = torch.empty(args.num_envs, team.to_env.size).uniform_(-1, 1).numpy()
-        elif not np.isfinite(action := team.explore(obs)).all():
-            raise diverged(steps)
-        restarted_obs, _, reward, next_obs, terminated, ended = step_envs(envs, team.to_env(action))
-        real = envs.were_real[-1] if envs.late else None  # Some simulators spend a step restarting.
-        replay.add(obs, action, reward, next_obs, terminated, real=real)
-        obs = restarted_obs  # The same as next_obs, except where a new episode has begun.
+    for step in range(training.steps // args.num_envs + 1, args.num_steps + 1):
+        # 1. Play one step in each environment.
+        training.steps += args.num_envs
+        recent.append(collect(team, simulator, replay, at_random=training.steps <= random_until))
 
         # 2. Update, at update_rate times a step once the replay holds learning_starts steps.
-        # Checkpoints hold no replay, so a resumed run waits for that too.
-        collected = team.size * replay.added
-        while updates < int(args.update_rate * (collected - args.learning_starts)):
+        while updates < int(args.update_rate * (team.size * replay.added - args.learning_starts)):
             batch = replay.sample(args.batch_size, args.share)
-            noise = torch.randn(2, *batch.action.shape, device=device)
-            team.train()
-            losses = fast_update(team, actor_adam, critic_adam, batch, noise, args)
+            noise = torch.randn(2, *batch.action.shape, device=team.device)
+            team.train()  # If you add dropout, it is on only in the update.
+            losses = fast_update(team, training, batch, noise, args)
             team.eval()
             updates += 1
 
         # 3. Report, now and then.
-        recent.append((reward, ended))
         if step % 100 == 0 or step == args.num_steps:
-            if _holds_nan(team, actor_adam, critic_adam):
-                raise diverged(steps - len(recent) * args.num_envs)
-            outcome = *_stack(recent, device), envs.real_steps(device)
-            progress = _report(scoreboard, steps, outcome, losses, args.learning_rate)
-            yield envs.finish(progress)
-            recent = []
+            check_finite(team, training.actor_adam, training.critic_adam)
+            reward, ended = (torch.tensor(np.array(x)) for x in zip(*recent, strict=True))
+            recent.clear()
+            progress = simulator.report(training.steps, losses, args.learning_rate, reward, ended)
+            training.scoreboard.add(progress)
+            team.best.fill_(training.scoreboard.best())
+            yield progress
+            same = trainable(team.eval()) == training.weights  # The caller may have edited it.
+            require(same, "the weights have changed. Call learn anew.")
+
+
+class Training:
+    """What `learn` carries from one yield to the next, beside the team. Checkpoints hold it."""
+
+    def __init__(self, team: "Team", args: Args) -> None:
+        self.steps, self.weights = 0, trainable(team)
+        actors = [*team.actor.parameters()]
+        critics = [*team.critics.parameters(), team.log_alpha]
+        # Any weights that you add, such as a shared encoder's, learn from both sides' losses.
+        others = [x for x in team.parameters() if x not in {*actors, *critics}]
+        self.actor_adam = Adam(actors + others, args.learning_rate)
+        self.critic_adam = Adam(critics + others, args.learning_rate)
+        self.scoreboard = TeamScoreboard(team.size)
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
 
 
+@torch.no_grad()
+def collect(team: "Team", simulator: "Simulator", replay: "Replay", at_random: bool) -> tuple:
+    """Play and store one step, and give (reward, ended). For its info, see `Simulator.info`."""
+    obs = torch.as_tensor(simulator.obs, device=team.device)  # (N, D)
+    team.normaliser.observe(obs)
+    if at_random:
+        action = torch.empty(len(obs), team.num_actions).uniform_(-1, 1).numpy()  # (N, A)
+    else:
+        rows = team.normaliser(obs).unflatten(0, (team.size, -1))  # Each acts in its own N / K.
+        action = team.policy(rows).sample().flatten(0, 1).cpu().numpy()
+        require(np.isfinite(action).all(), "the actions became NaN. Try a lower --learning-rate.")
+    reward, next_obs, terminated, ended, real = simulator.step(team.to_env(action))
+    replay.add((obs.cpu(), action, reward, next_obs, terminated), real)
+    return reward, ended
+
+
 class Batch(NamedTuple):
     """Samples to learn from, in one row for each agent."""
 
-    obs: Tensor  # (K, B, D), raw: the networks normalise it, by the latest statistics.
+    obs: Tensor  # (K, B, D), raw: the update normalises it, by the latest statistics.
     action: Tensor  # (K, B, A), from -1 to 1 whatever the environment's bounds.
     reward: Tensor  # (K, B)
     next_obs: Tensor  # (K, B, D)
@@ -220,22 +201,22 @@ class Replay:
     """The K replay buffers: rings of float32 transitions, allocated once."""
 
     def __init__(self, team: "Team", args: Args) -> None:
-        self.widths = [team.features.size, team.to_env.size, 1, team.features.size, 1]
+        features = len(team.normaliser.mean)
+        self.widths = [features, team.num_actions, 1, features, 1]  # Of the fields of Batch.
         capacity = int(min(args.buffer_size, args.total_timesteps)) // team.size
-        shape = team.size, capacity, sum(self.widths)
-        self.data = torch.zeros(shape, device=_device(team))
+        self.data = torch.zeros(team.size, capacity, sum(self.widths), device=team.device)
         self.added = 0  # To each buffer, ever.
 
-    def add(self, *columns: np.ndarray, real: np.ndarray | None = None) -> None:
-        """Store a step of the N environments, as the fields of Batch, each in its own buffer."""
-        rows = self.data.new_tensor(np.column_stack(columns))  # (N, width)
-        for i in [] if real is None else np.flatnonzero(~real).tolist():
-            # This step only restarted. An earlier one, of the same agent, takes its place.
-            agent = i // (len(rows) // len(self.data))
+    def add(self, columns: tuple[Any, ...], real: np.ndarray) -> None:
+        """Store a step of the N environments, as the fields of Batch, in their agents' buffers."""
+        agents, capacity, width = self.data.shape
+        rows = self.data.new_tensor(np.column_stack(columns)).view(agents, -1, width)
+        for agent, i in np.argwhere(~real.reshape(agents, -1)).tolist():
+            # A batched simulator spent this step on restarting. An earlier one takes its place.
             earlier = self.data[agent, : self.added]
-            rows[i] = earlier[int(torch.randint(len(earlier), ()))]
-        for row in rows.unflatten(0, (len(self.data), -1)).unbind(1):  # (K, width)
-            self.data[:, self.added % self.data.shape[1]] = row
+            rows[agent, i] = earlier[int(torch.randint(len(earlier), ()))]
+        for row in rows.unbind(1):  # (K, width)
+            self.data[:, self.added % capacity] = row
             self.added += 1
 
     def sample(self, batch_size: int, share: str) -> Batch:
@@ -258,25 +239,24 @@ class Replay:
 
 
 def update(
-    team: "Team", actor_adam: "Adam", critic_adam: "Adam", batch: Batch, noise: Tensor, args: Args
+    team: "Team", training: Training, batch: Batch, noise: Tensor, args: Args
 ) -> dict[str, Tensor]:
     """One gradient step of every agent. With --compile, all of it is a single graph."""
     losses = compute_losses(team, batch, noise, args)
     # The critics and the temperature share no weights, so one sum and one Adam serve them all.
     critic_loss = losses["qf_loss"] + losses["alpha_loss"] + losses.get("diversity_qf_loss", 0)
-    critic_grad = critic_adam.gradient(critic_loss)
-    grad = actor_adam.gradient(losses["actor_loss"])  # (K, P)
+    critic_grad = training.critic_adam.gradient(critic_loss)
+    grad = training.actor_adam.gradient(losses["actor_loss"])  # (K, P)
     if args.diversity:
-        diversity_grad = actor_adam.gradient(losses["diversity_loss"])
+        diversity_grad = training.actor_adam.gradient(losses["diversity_loss"])
         losses["gradient_cosine"] = (unit(grad) * unit(diversity_grad)).sum(-1)
         grad = fuse_gradients(grad, diversity_grad, args.diversity_weight)
-    actor_adam.step(grad)
-    critic_adam.step(critic_grad)
+    training.actor_adam.step(grad)
+    training.critic_adam.step(critic_grad)
 
-    # The delayed update.
-    follow(team.target_critics, team.critics, args.tau)
+    delayed_update(team.target_critics, team.critics, args.tau)
     if args.diversity:
-        follow(team.target_actor, team.actor, args.tau)
+        delayed_update(team.target_actor, team.actor, args.tau)
     return {name: x.detach().mean() for name, x in losses.items()}
 
 
@@ -287,8 +267,9 @@ def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dic
     actor:    alpha * ln pi(a_new|s) - min(Q1, Q2)(s, a_new)
     """
     obs, action, reward, next_obs, terminated = batch
+    obs, next_obs = team.normaliser(obs), team.normaliser(next_obs)
     alpha = team.log_alpha.detach().exp()  # (K, 1)
-    target_entropy = args.target_entropy * team.to_env.size
+    target_entropy = args.target_entropy * team.num_actions
 
     # The critics learn what the stored action led to, by the word of their slow copies.
     with torch.no_grad():
@@ -379,15 +360,10 @@ def unit(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Move a slow copy's weights a little towards the network's."""
+def delayed_update(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """target <- (1 - tau) * target + tau * network, for each weight of a slow copy."""
     for slow, latest in zip(target.parameters(), network.parameters(), strict=True):
-        slow.copy_(delayed_update(slow, latest, tau))
-
-
-def delayed_update(target: Tensor, latest: Tensor, tau: float) -> Tensor:
-    """target <- (1 - tau) * target + tau * latest"""
-    return target.lerp(latest, tau)
+        slow.lerp_(latest, tau)
 
 
 # ---- The team ------------------------------------------------------------------------------------
@@ -398,47 +374,39 @@ class Team(nn.Module):
 
     def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
-        _check_members(args)
         self.size, self.player = args.num_agents, args.agent
-        observations = getattr(env, "single_observation_space", None) or env.observation_space
-        self.to_env = _bounded_actions(
-            getattr(env, "single_action_space", None) or env.action_space
-        )
-        self.features = Features(observations)
-        self.normaliser = _optional_normaliser(self.features.size, args)
-        self.actor = MixedMLP(self.features.size, 2 * self.to_env.size, args, last_gain=0.01)
-        self.critics = Critics(self.features.size + self.to_env.size, args)
+        self.space, action_space = spaces_of(env)
+        self.to_env = BoxActions(action_space)
+        inputs, self.num_actions = spaces.flatdim(self.space), spaces.flatdim(action_space)
+        self.normaliser = Normaliser(inputs, args.norm_obs, args.constant_var)
+        self.actor = TeamMLP(inputs, 2 * self.num_actions, args, last_gain=0.01)
+        self.critics = Critics(inputs + self.num_actions, args)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
         self.target_critics = deepcopy(self.critics).requires_grad_(False)
-        self.critics.normalise = self.target_critics.normalise = self.normaliser.forward
         self.log_alpha = nn.Parameter(torch.full((self.size, 1), math.log(args.init_alpha)))
         self.best = nn.Buffer(torch.tensor(0))  # The agent with the highest recent return.
 
-    def policy(self, obs: Tensor) -> "SquashedGaussian":
-        """Each agent's action distribution at its observations (K, B, D)."""
-        mean, log_std = self.actor(self.normaliser(obs)).chunk(2, dim=-1)
-        return SquashedGaussian(mean, log_std.clamp(-20, 2))
+    @property
+    def device(self) -> torch.device:
+        return self.normaliser.count.device
 
-    def forward(self, obs: Tensor) -> Any:
-        """For _slow_policy, which runs this with the slow copies' weights."""
-        return self.policy(obs)
+    def policy(self, obs: Tensor, slow: bool = False) -> "SquashedGaussian":
+        """pi(a|s) of each agent, or of its slow copy, at its normalised observations (K, B, D)."""
+        output = self.target_actor(obs) if slow else self.actor(obs)
+        mean, log_std = output.chunk(2, dim=-1)
+        return SquashedGaussian(mean, log_std.clamp(-20, 2))
 
     def target_actions(self, obs: Tensor) -> Tensor:
         """Every slow copy's central action at every row: (rows, B, D) -> (K, rows, B, A)."""
         all_rows = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, rows * B, D)
-        return _slow_policy(self, all_rows).centre().unflatten(1, obs.shape[:2])
-
-    @torch.no_grad()
-    def explore(self, obs: np.ndarray) -> np.ndarray:
-        """Sampled actions (N, A) for observations (N, D): each agent acts in its own N / K."""
-        rows = torch.as_tensor(obs, device=_device(self)).unflatten(0, (self.size, -1))
-        return self.policy(rows).sample().flatten(0, 1).cpu().numpy()
+        return self.policy(all_rows, slow=True).centre().unflatten(1, obs.shape[:2])
 
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the central one, unless `sample`."""
-        with _evaluating(self):
-            policy = self.policy(_see(self, obs).expand(self.size, 1, -1))
+        self.eval()
+        features = torch.as_tensor(flatten(self.space, obs), device=self.device)
+        policy = self.policy(self.normaliser(features).expand(self.size, 1, -1))
         actions = policy.sample() if sample else policy.centre()
         player = self.best if self.player is None else self.player
         return self.to_env(actions[player][0].cpu().numpy())
@@ -471,6 +439,7 @@ def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
     u = mean + std * noise,  a = tanh(u),  ln pi(a) = sum over dimensions of ln N(u) - ln(1 - a^2)
     """
     u = mean + log_std.exp() * noise
+    # ln N(u), by way of the noise: for a narrow policy, u - mean would be all rounding error.
     log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
     # This equals ln(1 - tanh(u)^2), and stays finite where tanh(u) rounds to 1.
     log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
@@ -482,22 +451,18 @@ class Critics(nn.Module):
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.twins = nn.ModuleList(MixedMLP(inputs, 1, args, last_gain=0.1) for _ in range(2))
-        self.diversity = MixedMLP(inputs, 1, args, last_gain=0.1) if args.diversity else None
-        self.normalise: Callable[[Tensor], Tensor] = torch.clone  # The team puts its own here.
+        self.twins = nn.ModuleList(TeamMLP(inputs, 1, args, last_gain=0.1) for _ in range(2))
+        if args.diversity:
+            self.diversity = TeamMLP(inputs, 1, args, last_gain=0.1)
 
     def q(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Both estimates (2, K, B) of the task's return."""
-        x = torch.cat([self.normalise(obs), action], -1)
+        """Both estimates (2, K, B) of the task's return, at normalised observations."""
+        x = torch.cat([obs, action], -1)
         return torch.stack([twin(x) for twin in self.twins]).squeeze(-1)
 
     def q_diversity(self, obs: Tensor, action: Tensor) -> Tensor:
         """The estimate (K, B) of the diversity return, with its entropy bonus."""
-        assert self.diversity is not None
-        return self.diversity(torch.cat([self.normalise(obs), action], -1)).squeeze(-1)
-
-
-# ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
+        return self.diversity(torch.cat([obs, action], -1)).squeeze(-1)
 
 
 class TeamMLP(nn.Module):
@@ -505,7 +470,8 @@ class TeamMLP(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
         super().__init__()
-        self.activation = {"tanh": quick_tanh, "relu": torch.relu}[args.activation]
+        self.activation = {"tanh": torch.tanh, "relu": torch.relu}[args.activation]
+        self.precision = args.precision
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         sizes = inputs, args.hidden_size, args.hidden_size, outputs
         for i, gain in enumerate([math.sqrt(2), math.sqrt(2), last_gain]):
@@ -517,161 +483,79 @@ class TeamMLP(nn.Module):
             self.biases.append(torch.zeros(args.num_agents, 1, sizes[i + 1]))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.activation(self._hidden(0, x))
-        x = self.activation(self._hidden(1, x))
+        x = self.activation(x @ self.weights[0] + self.biases[0])
+        # Most of the work is in the middle layer, so that may use bfloat16. The others must not:
+        # bfloat16 would round a value near 1000 to a multiple of 4.
+        dtype = torch.bfloat16 if in_bfloat16(self.precision, x) else torch.float32
+        x = self.activation((x.to(dtype) @ self.weights[1].to(dtype)).float() + self.biases[1])
         # b + x @ w again, transposed: with few outputs that is faster.
         return self.biases[2] + (self.weights[2].mT @ x.mT).mT
 
-    def _hidden(self, layer: int, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.biases[layer], x, self.weights[layer])  # b + x @ w, each agent's
+
+# ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
 
 
-class MixedMLP(TeamMLP):
-    """The same networks, with the middle layer, where most of the work is, free to use bfloat16.
+class Progress(NamedTuple):
+    """What `learn` yields."""
 
-    Inputs and outputs stay float32: bfloat16 would round a value near 1000 to a multiple of 4.
-    """
-
-    def __init__(self, inputs: int, outputs: int, args: Args, last_gain: float) -> None:
-        super().__init__(inputs, outputs, args, last_gain)
-        self.precision = args.precision
-
-    def _hidden(self, layer: int, x: Tensor) -> Tensor:
-        fast = self.precision == "auto" and x.device.type == "cpu" and CPU_HAS_BFLOAT16
-        short = layer == 1 and (fast or self.precision == "bfloat16")
-        dtype = torch.bfloat16 if short else torch.float32
-        return (x.to(dtype) @ self.weights[layer].to(dtype)).float() + self.biases[layer]
-
-
-def quick_tanh(x: Tensor) -> Tensor:
-    """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
-    return 2 * torch.sigmoid(2 * x) - 1
-
-
-def _slow_policy(team: Team, obs: Tensor) -> Any:
-    """team.policy(obs), with the slow copies' weights in the place of the actors'."""
-    slow: dict[str, Any] = dict(team.target_actor.named_parameters(prefix="actor"))
-    return torch.func.functional_call(team, slow, obs)
-
-
-def _sort_weights(team: Team) -> tuple[list[Tensor], list[Tensor]]:
-    """The actors' weights and the critics', by what uses them. Any others go to both lists."""
-    # Checkpoints hold Adam's means in this order: the networks' weights, then the team's own.
-    named = sorted(team.named_parameters(), key=lambda pair: "." not in pair[0])
-    weights: list[Tensor] = [weight for _, weight in named if weight.requires_grad]
-    for name, weight in named:
-        if weight.requires_grad and weight.shape[:1] != (team.size,):
-            raise RunError(f"{name} needs a first dimension of {team.size}, as in TeamMLP.")
-
-    def used_by(outputs: Iterable[Tensor]) -> set[int]:
-        total = sum((x.sum() for x in outputs), torch.zeros((), requires_grad=True))
-        grads = torch.autograd.grad(total, weights, allow_unused=True)
-        return {id(x) for x, grad in zip(weights, grads, strict=True) if grad is not None}
-
-    obs = torch.zeros(team.size, 2, team.features.size, device=_device(team))
-    with _evaluating(team):
-        acting, judging = used_by(team.policy(obs)), used_by(_critic_outputs(team, obs))
-    return (
-        [x for x in weights if id(x) not in judging - acting],
-        [x for x in weights if id(x) not in acting - judging],
-    )
-
-
-def _critic_outputs(team: Team, obs: Tensor) -> list[Tensor]:
-    action = obs.new_zeros(*obs.shape[:2], team.to_env.size)
-    return [team.critics.q(obs, action), *team.critics.parameters(), team.log_alpha]
-
-
-class _Progress(NamedTuple):
     steps: int  # Environment steps so far.
-    returns: list[float]  # The raw returns of the episodes that ended since the last yield.
+    returns: list[float]  # The raw returns of the episodes that ended since the last yield...
+    lengths: list[int]  # ...their steps...
+    info: dict[str, list[float]]  # ...and the numbers in their last infos, by key.
     losses: dict[str, float]  # The losses, and other measures of the update.
     learning_rate: float
     reward: Tensor  # (T, N): the raw rewards since the last yield...
     ended: Tensor  # (T, N): ...and where episodes ended.
 
 
-class Progress(_Progress):
-    """What `learn` yields. `info` stands apart from the six fields, which programs unpack."""
-
-    info: Mapping[str, list[float]] = {}  # The numbers in the last infos of those episodes, by key.
-
-
-def _report(
-    scoreboard: Any, steps: int, outcome: Sequence[Any], losses: dict[str, Tensor], lr: float
-) -> Progress:
-    """Count the episodes that have ended, for `Run.log` too, and make the losses plain numbers."""
-    history = zip(*(x.cpu().numpy() for x in outcome if x is not None), strict=True)
-    scoreboard.unlogged = rows = [list(scoreboard.record(*row)) for row in history]
-    returns = [float(x) for row in rows for tag, x in row if tag == "charts/episodic_return"]
-    means = {name: torch.as_tensor(x).float().mean().item() for name, x in losses.items()}
-    return Progress(steps, returns, means, lr, outcome[0], outcome[1])
-
-
 class Scoreboard(nn.Module):
-    """Adds raw rewards up into episodes. It is a module so that checkpoints hold the scores."""
+    """The returns of the episodes so far. It is a module so that checkpoints hold them."""
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs)  # Unfinished episodes.
         self.last_100 = nn.Buffer(torch.zeros(100, dtype=torch.float64))
         self.total = nn.Buffer(torch.tensor(0, dtype=torch.float64))
         self.episodes = nn.Buffer(torch.tensor(0))
 
-    def record(self, reward: np.ndarray, ended: np.ndarray, real: Any = True) -> Iterable[tuple]:
-        """Count one step of each environment. Yields tags and values for the episodes it ends."""
-        self.returns[:] += reward
-        self.lengths[:] += real
-        if not ended.any():
-            return
-        # For one number at a time, NumPy is many times quicker than torch.
-        last_100, total, episodes = self.last_100.numpy(), self.total.numpy(), self.episodes.numpy()
-        for i in ended.nonzero()[0]:
-            last_100[episodes % 100] = self.returns[i]
-            total += self.returns[i]
-            episodes += 1
-            yield "charts/episodic_return", self.returns[i]
-            yield "charts/episodic_length", self.lengths[i]
-            self.returns[i] = self.lengths[i] = 0
-
-    def recent(self) -> float | None:
-        return float(self.last_100[: int(self.episodes)].mean()) if self.episodes else None
+    def add(self, returns: list[float]) -> None:
+        places = (int(self.episodes) + np.arange(len(returns))) % 100
+        self.last_100.numpy()[places] = returns
+        self.total.add_(sum(returns))
+        self.episodes.add_(len(returns))
 
     def summary(self) -> dict[str, Any]:
-        episodes = int(self.episodes)
+        count = int(self.episodes)
         return {
-            "reward_100": self.recent(),
-            "reward_all": float(self.total) / episodes if episodes else None,
-            "episodes": episodes,
+            "reward_100": float(self.last_100[:count].mean()) if count else None,
+            "reward_all": float(self.total) / count if count else None,
+            "episodes": count,
         }
 
 
 class TeamScoreboard(nn.Module):
-    """A scoreboard for each agent. It tells the team which one is the best."""
+    """A scoreboard for each agent."""
 
-    def __init__(self, team: Team, num_envs: int) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
-        self.best = nn.Buffer(team.best, persistent=False)  # The very memory of the team's own.
-        self.boards = [Scoreboard(num_envs // team.size) for _ in range(team.size)]
+        self.boards = [Scoreboard() for _ in range(size)]
         self.saved = nn.ModuleList(self.boards)
 
-    def record(self, reward: np.ndarray, ended: np.ndarray, real: Any = True) -> Iterable[tuple]:
-        """Count one step of each environment. Yields tags and values for the episodes it ends."""
-        rows = [x.reshape(len(self.boards), -1) for x in np.broadcast_arrays(reward, ended, real)]
+    def players(self, progress: Progress) -> np.ndarray:
+        """The agent that played each of the episodes that ended."""
+        _, environments = progress.ended.numpy().nonzero()
+        return environments * len(self.boards) // progress.ended.shape[1]
+
+    def add(self, progress: Progress) -> None:
+        returns, players = np.array(progress.returns), self.players(progress)
         for k, board in enumerate(self.boards):
-            for tag, value in board.record(*(x[k] for x in rows)):
-                yield tag, value
-                yield tag.replace("charts", f"agent_{k}"), value
-        if ended.any():
-            scores = {
-                k: x for k, board in enumerate(self.boards) if (x := board.recent()) is not None
-            }
-            self.best.fill_(max(scores, key=scores.__getitem__))
-            yield "charts/best_reward_100", max(scores.values())
-            yield "charts/mean_reward_100", sum(scores.values()) / len(scores)
+            board.add(returns[players == k].tolist())
+
+    def best(self) -> int:
+        scores = [board.summary()["reward_100"] for board in self.boards]
+        return int(np.argmax([-math.inf if x is None else x for x in scores]))
 
     def summary(self) -> dict[str, Any]:
-        agents, best = [board.summary() for board in self.boards], int(self.best)
+        agents, best = [board.summary() for board in self.boards], self.best()
         scores = [agent["reward_100"] for agent in agents if agent["episodes"]]
         mean = sum(scores) / len(scores) if scores else None
         return agents[best] | {"best_agent": best, "mean_reward_100": mean, "agents": agents}
@@ -680,11 +564,10 @@ class TeamScoreboard(nn.Module):
 class Normaliser(nn.Module):
     """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
 
-    def __init__(self, size: int, enabled: bool, constant_var: float = 0) -> None:
+    def __init__(self, size: int, enabled: bool = True, constant_var: float = 0) -> None:
         super().__init__()
         self.enabled, self.constant_var = enabled, constant_var
-        self.mean = nn.Buffer(torch.zeros(size))
-        self.var = nn.Buffer(torch.ones(size))
+        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
         self.count = nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
@@ -695,24 +578,9 @@ class Normaliser(nn.Module):
         self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.enabled:
-            return x
         constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
-        var = self.var.add(constant, alpha=self.constant_var)
-        return ((x - self.mean) / (var + 1e-8).sqrt()).clamp(-10, 10)
-
-
-def _optional_normaliser(size: int, args: Args) -> Normaliser:
-    normaliser = Normaliser(size, args.norm_obs, args.constant_var)
-    normaliser.register_load_state_dict_pre_hook(_switch_off_if_unsaved)
-    return normaliser
-
-
-def _switch_off_if_unsaved(normaliser: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Format 1 holds no statistics: its teams learned from raw observations."""
-    if f"{prefix}count" not in state:
-        normaliser.enabled = False
-        state |= normaliser.state_dict(prefix=prefix) | {f"{prefix}count": torch.tensor(1)}
+        std = (self.var + self.constant_var * constant + 1e-8).sqrt()
+        return ((x - self.mean) / std).clamp(-10, 10) if self.enabled else x
 
 
 class Adam(nn.Module):
@@ -721,702 +589,243 @@ class Adam(nn.Module):
     weights -= lr * m / (sqrt(v) + eps), where m and v are debiased running means of g and g^2
     """
 
-    def __init__(
-        self, weights: Iterable[Tensor], lr: float, lr_scales: Mapping[Tensor, float] | None = None
-    ) -> None:
+    def __init__(self, weights: list[nn.Parameter], lr: float = 0) -> None:
         super().__init__()
-        self.weights = [weight for weight in weights if weight.requires_grad and weight.numel()]
-        self.lr_scales = [(lr_scales or {}).get(weight, 1) for weight in self.weights]
-        self.sizes = [self._join([weight]).shape[-1] for weight in self.weights]
-        self.m = nn.Buffer(torch.zeros_like(self._join(self.weights)))
-        self.v = nn.Buffer(torch.zeros_like(self.m))
+        self.weights, agents = (
+            [x for x in weights if x.requires_grad and x.numel()],
+            len(weights[0]),
+        )
+        fits = all(x.shape[:1] == (agents,) for x in self.weights)
+        require(fits, f"every weight needs a first dimension of {agents}, as in TeamMLP.")
+        self.sizes = [x.numel() // agents for x in self.weights]
+        self.m, self.v = (nn.Buffer(torch.zeros(agents, sum(self.sizes))) for _ in range(2))
         self.count = nn.Buffer(torch.tensor(0))
         self.lr = nn.Buffer(torch.tensor(float(lr)))  # As a tensor it changes without a recompile.
-        self.to(self.weights[0].device)  # The running means live where the weights do.
+        self.to(self.weights[0].device)
 
-    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.cat([x.flatten() for x in tensors])
-
-    def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of the loss as one vector, with zeros for weights that it does not use."""
+    def gradient(self, losses: Tensor) -> Tensor:
+        """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
         # The graph is kept, so that several losses can share one forward pass.
-        grads = torch.autograd.grad(loss, self.weights, retain_graph=True, materialize_grads=True)
-        return self._join(grads)
+        total = losses.sum()
+        grads = torch.autograd.grad(total, self.weights, retain_graph=True, materialize_grads=True)
+        return torch.cat([x.reshape(len(x), -1) for x in grads], dim=1)
 
-    @torch.no_grad()
     def step(self, grad: Tensor) -> None:
         self.count.add_(1)
         self.m.lerp_(grad, 1 - 0.9)
         self.v.lerp_(grad.square(), 1 - 0.999)
         # Both means start at 0, so early on they are too small by these factors.
         m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
-        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, -1)
-        for weight, change, scale in zip(self.weights, changes, self.lr_scales, strict=True):
-            weight -= scale * change.view_as(weight)
+        changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=-1)
+        with torch.no_grad():
+            for weight, change in zip(self.weights, changes, strict=True):
+                weight -= change.view_as(weight)
 
 
-class TeamAdam(Adam):
-    """Adam for weights that start with the dimension K. Gradients have a row for each agent."""
-
-    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.cat([x.reshape(len(x), -1) for x in tensors], dim=1)
-
-    def gradient(self, losses: Tensor) -> Tensor:
-        """Each agent's gradient (K, P). Their losses can be added, as they share no weights."""
-        return super().gradient(losses.sum())
+def trainable(agent: Agent) -> set[nn.Parameter]:
+    return {weight for weight in agent.parameters() if weight.requires_grad}
 
 
-def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function as one compiled graph. If that fails, it says so and runs as it is."""
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
-    options: dict[str, Any] = {
-        "triton.cudagraphs": device.type == "cuda",
-        "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is faster.
-        "size_asserts": False,  # Shapes are checked on the way in, so not again inside.
-    }
-    # Once it has freed a block this large, Linux's malloc reuses the update's memory. Otherwise
-    # it hands that back to the system at every step, which can take a third of the time.
-    torch.empty(32_000_000, dtype=torch.uint8)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets autograd.grad into the graph.
-    fast = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
+    options = {"triton.cudagraphs": torch.cuda.is_initialized(), "cpp.use_decompose_tanh": True}
+    fast = torch.compile(function, fullgraph=True, options=options)
 
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: Any) -> Any:
         nonlocal fast
         try:
-            if fast is not function:
-                return fast(*arguments, **keywords)
-        except Exception as error:  # A real bug comes up again below, with its own traceback.
-            reason = str(error).strip().partition("\n")[0][:100]
-            print(f"Cannot compile ({reason}): running uncompiled, which is slower.", flush=True)
+            return fast(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
             fast = function
-        return function(*arguments, **keywords)
+        return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
 
 
-def _watch_weights(agent: nn.Module) -> Callable[[], None]:
-    """A check that the weights to train are still those of now, which the optimiser will know."""
-    parts, known = dir(agent), {weight for weight in agent.parameters() if weight.requires_grad}
-
-    def check() -> None:
-        for name, weight in agent.named_parameters():
-            if weight.requires_grad == (weight in known):
-                continue
-            if name.split(".")[0] in parts:
-                raise RunError(f"{name} was added, replaced, frozen or unfrozen. Call learn anew.")
-            _say_once(agent, f"{name.split('.')[0]} is not trained until you call learn anew.")
-
-    return check
+CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 
-def _holds_nan(*modules: nn.Module) -> bool:
-    """Whether a weight or a statistic has become NaN, or has overflowed."""
-    values = (x for module in modules for x in module.state_dict().values())
-    return not all((x < math.inf).all() for x in values if isinstance(x, Tensor))
+def in_bfloat16(precision: str, x: Tensor) -> bool:
+    return precision == "bfloat16" or (precision == "auto" and x.is_cpu and CPU_HAS_BFLOAT16)
 
 
-@contextmanager
-def _evaluating(agent: nn.Module) -> Iterator[None]:
-    """Switch layers such as dropout off for a while."""
-    before = agent.training
-    agent.eval()
-    try:
-        yield
-    finally:
-        agent.train(before)
+def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEnv:
+    """N environments from make(), for `learn`."""
+    space, trainer = agent.space, os.getpid()  # Another process gets these, and no network.
+    makers = [lambda: FlatEnv(make(), space, trainer)] * args.num_envs
+    # The default mode spends a step on each restart, from which nothing can be learned.
+    if args.async_envs:
+        return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    instances = {id(env.unwrapped) for env in envs.envs}
+    require(len(instances) == args.num_envs, "the environments are one instance. Make each anew.")
+    return envs
 
 
-def _device(agent: nn.Module) -> torch.device:
-    return next(agent.parameters()).device
+class FlatEnv(gym.Wrapper):
+    """Flattens, and so copies, each observation before a restart can overwrite it."""
+
+    def __init__(self, env: gym.Env, space: gym.Space, trainer: int) -> None:
+        super().__init__(env)
+        self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
+        self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if seed is not None and os.getpid() != self.trainer:
+            seed_everything(seed)  # Or all processes would draw the same global random numbers.
+        obs, _ = self.env.reset(seed=seed, options=options)
+        return flatten(self.space, obs), {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        obs, reward, terminated, truncated, self.last_info = self.env.step(action)
+        reward = reward if isinstance(reward, float) else numbers(reward, (), "reward")
+        # Gathering infos is slow, so only the numbers in an episode's last one are passed on.
+        items = self.last_info.items() if terminated or truncated else ()
+        info = {key: float(x) for key, x in items if isinstance(x, Real | np.bool_)}
+        return flatten(self.space, obs), reward, terminated, truncated, info
 
 
-def _stack(steps: list[Any], device: torch.device) -> list[Tensor]:
-    """From T tuples of arrays to a tensor (T, ...) for each place in the tuple."""
-    return [torch.as_tensor(np.array(x), device=device) for x in zip(*steps, strict=True)]
+class Simulator:
+    """Steps any VectorEnv, however it restarts. `obs` (N, D) holds what to act on next."""
+
+    def __init__(self, envs: Any, agent: Agent, args: Args, steps: int) -> None:
+        self.envs, self.n, mode = envs, envs.num_envs, envs.metadata.get("autoreset_mode")
+        self.late = mode in (AutoresetMode.NEXT_STEP, "NextStep")  # A restart takes a step.
+        known = self.late or mode in (AutoresetMode.SAME_STEP, "SameStep")
+        require(known, 'give the simulator its own metadata, and set metadata["autoreset_mode"].')
+        require(args.num_steps > self.late, "--num-steps must be 2 or more, as restarts take one.")
+        require(self.n == args.num_envs, f"num_envs is {args.num_envs}, but there are {self.n}.")
+        self.flat = envs.metadata.get("flat", False)  # Whether they come from `vectorise`.
+        own = envs.single_observation_space  # Equal Dicts can differ in order. The agent's counts.
+        self.space = agent.space if own == agent.space else own
+        # With seed + i for environment i, runs 1 and 2 would share most of their seeds.
+        seeds = np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + self.n)[1:]
+        takes_list = self.flat or isinstance(envs, SyncVectorEnv | AsyncVectorEnv)
+        self.first, _ = envs.reset(seed=seeds.tolist() if takes_list else int(seeds[0]))
+        self.obs, self.restarting = flatten(self.space, self.first, self.n), np.zeros(self.n, bool)
+        self.score, self.length = np.zeros(self.n), np.zeros(self.n, int)  # Of running episodes.
+        self.finished: tuple[list[float], list[int], dict[str, list[float]]] = [], [], {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
+        obs, *outcome, info = self.envs.step(as_given(action, self.first))
+        reward, terminated, truncated = (numbers(x, (self.n,), "reward or flag") for x in outcome)
+        before, self.obs, real = self.obs, flatten(self.space, obs, self.n), ~self.restarting
+        reward, ended = reward * real, np.logical_or(terminated, truncated) & real
+        self.score += reward
+        self.length += real
+        self.last, self.restarting, next_obs = (info, ended), ended & self.late, self.obs.copy()
+        if ended.any():
+            self.finish(ended, info.get("final_info", info))
+        if ended.any() and not self.late:  # There, obs already belongs to the next episode.
+            final = info.get("final_obs", info.get("final_observation"))
+            if final is None:
+                warnings.warn("No final_obs: bootstrapping from the step before.", stacklevel=1)
+            for i in ended.nonzero()[0]:
+                next_obs[i] = before[i] if final is None else flatten(self.space, row(final, i))
+        return reward, next_obs, terminated != 0, ended, real
+
+    def info(self, key: str) -> np.ndarray:
+        """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
+        if self.flat:
+            infos = self.envs.unwrapped.get_attr("last_info")
+            return numbers([info.get(key, 0) for info in infos], (self.n,), key)
+        info, ended = self.last
+        final, usual = (x.get(key, np.zeros(self.n)) for x in (info.get("final_info", info), info))
+        return np.where(ended, numbers(final, (self.n,), key), numbers(usual, (self.n,), key))
+
+    def finish(self, ended: np.ndarray, info: dict[str, Any]) -> None:
+        returns, lengths, infos = self.finished
+        returns += self.score[ended].tolist()
+        lengths += self.length[ended].tolist()
+        self.score[ended] = self.length[ended] = 0
+        for key, column in info.items():  # Gymnasium marks under _key which environments gave key.
+            if getattr(column, "shape", None) == ended.shape and not str(key).startswith("_"):
+                for x in column[ended & np.asarray(info.get(f"_{key}", True))].tolist():
+                    if isinstance(x, Real | np.bool_):
+                        infos.setdefault(key, []).append(float(x))
+
+    def report(self, steps: int, losses: dict, lr: float, *outcome: Tensor) -> Progress:
+        """The progress, with the episodes that have ended since the last call."""
+        finished, self.finished = self.finished, ([], [], {})
+        means = {name: x.float().mean().item() for name, x in losses.items()}
+        return Progress(steps, *finished, means, lr, *outcome)
 
 
-class Features:
-    """Turns a raw observation into a new float32 vector, with anything discrete one-hot."""
-
-    def __init__(self, space: gym.Space) -> None:
-        self.space = space
-        try:
-            self.size = gym.spaces.flatdim(space)
-        except (ValueError, NotImplementedError):
-            raise RunError(
-                f"observations in {space} have no fixed size. Wrap the environment so that it "
-                "gives a Box or a Discrete, or a Dict or Tuple of them."
-            ) from None
-
-    def __call__(self, obs: Any) -> np.ndarray:
-        # Always a copy: an environment may write its next observation into the same array.
-        return np.array(_flatten(self.space, obs), dtype=np.float32)
+def row(batch: Any, i: int) -> Any:
+    """One environment's part of a list, of an array, or of a dict or tuple of arrays."""
+    return batch[i] if isinstance(batch, list | np.ndarray) else tree_map(lambda x: x[i], batch)
 
 
-def _flatten(space: gym.Space, obs: Any, *n: int) -> Any:
-    """One observation (D,), or n of them (n, D). Gymnasium's would silently cut 0.9 to 0."""
-    if isinstance(space, (gym.spaces.Box, gym.spaces.MultiBinary)):
-        return _numbers(obs, n + space.shape, "observation").reshape(*n, -1)
-    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        values = _numbers(obs, n + (space.shape or ()), "observation").reshape(*n, -1)
-        counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-        parts = zip(values.T[..., None], space.start.flat, counts.flat, strict=True)
-        one_hot = np.concatenate([start + np.arange(m) == x for x, start, m in parts], -1)
-        if np.count_nonzero(one_hot) == values.size:
-            return one_hot
-    elif isinstance(space, gym.spaces.Dict):
+def as_given(action: np.ndarray, obs: Any) -> Any:
+    """A batched simulator that gives tensors gets its actions as tensors, on its device."""
+    like = obs if isinstance(obs, np.ndarray) else tree_leaves(obs)[0]
+    return torch.as_tensor(action, device=like.device) if isinstance(like, Tensor) else action
+
+
+def flatten(space: Any, obs: Any, *n: int) -> np.ndarray:
+    """An observation as features (D,), or n of them as (n, D), with anything discrete one-hot.
+
+    Gymnasium's flatten checks nothing: it cuts 0.9 to 0, and takes -1 for the last choice.
+    """
+    if isinstance(space, (spaces.Box, spaces.MultiBinary)):
+        return numbers(obs, n + space.shape, "observation").reshape(*n, -1)
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        index = (numbers(obs, n + (space.shape or ()), "observation") - space.start).reshape(*n, -1)
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        hot = np.concatenate([index[..., [i]] == np.arange(m) for i, m in enumerate(counts)], -1)
+        if hot.sum() == index.size:
+            return hot.astype(np.float32)
+    elif isinstance(space, spaces.Dict):
         if isinstance(obs, Mapping) and {*obs} == {*space}:
-            return np.concatenate([_flatten(space[key], obs[key], *n) for key in space], -1)
-    elif isinstance(space, gym.spaces.Tuple):
-        if np.iterable(obs) and len([*obs]) == len(space):
-            return np.concatenate([_flatten(*x, *n) for x in zip(space, obs, strict=True)], -1)
-    elif n:
-        return np.array([_flatten(space, x) for x in obs])
-    elif isinstance(space, gym.spaces.OneOf) and obs[0] in range(len(space)):
-        _flatten(space[obs[0]], obs[1])
-        return gym.spaces.flatten(space, obs)
-    elif space.contains(obs):
-        return gym.spaces.flatten(space, obs)
-    raise _misfit("observation", f"in {space}", obs)
+            return np.concatenate([flatten(space[key], obs[key], *n) for key in space], -1)
+    elif isinstance(space, spaces.Tuple):
+        return np.concatenate([flatten(*part, *n) for part in zip(space, obs, strict=True)], -1)
+    else:  # The rare spaces, such as Text and OneOf.
+        rows = [spaces.flatten(space, x) for x in obs] if n else spaces.flatten(space, obs)
+        return numbers(rows, (*n, spaces.flatdim(space)), "observation")
+    raise RunError(f"the environment gave the observation {obs}, which is not in {space}.")
 
 
-def _numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """The value as an array of this shape, give or take dimensions of size 1."""
-    if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
-        return value
-    try:
-        x = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
-        x = x.astype(float) if x.dtype.kind == "O" and value is not None else x
-    except (TypeError, ValueError):
-        x = np.asarray(None)
-    if x.dtype.kind not in "biuf":
-        raise _misfit(name, "real numbers" if shape else "one number", repr(value))
-    if x.shape != shape and x.squeeze().shape != tuple(n for n in shape if n != 1):
-        raise _misfit(name, f"of shape {shape}" if shape else "one number", f"shape {x.shape}")
-    return x
-
-
-def _misfit(name: str, rule: str, value: Any) -> "RunError":
-    rule, value = (" ".join(str(x).split())[:200] for x in (rule, value))
-    return RunError(f"the {name} must be {rule}, but the environment gave {value}. Mend it there.")
-
-
-def _see(agent: Agent, obs: Any) -> Tensor:
-    """The features (D,) of one raw observation."""
-    check_finite("observation", features := agent.features(obs))
-    return torch.as_tensor(features, device=_device(agent))
+def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """A checked float32 copy. An environment may write its next step into the same array."""
+    x = np.array(value.float().numpy(force=True) if torch.is_tensor(value) else value, np.float32)
+    if x.shape != shape and x.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise RunError(f"the environment's {name} must have shape {shape}, not {x.shape}.")
+    if not np.isfinite(x).all():
+        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
+    return x.reshape(shape)
 
 
 class BoxActions:
     """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
 
-    def __init__(self, space: gym.Space) -> None:
-        if not isinstance(space, gym.spaces.Box):
-            raise unsupported_actions(space)
-        self.space, self.size = space, math.prod(space.shape)
+    def __init__(self, space: Any) -> None:
+        remedy = "Use ppo_discrete.py for discrete ones, or wrap them into a Box."
+        require(isinstance(space, spaces.Box), f"this script takes no actions in {space}. {remedy}")
         low, high = np.array([space.low, space.high], dtype=np.float64).clip(-1e30, 1e30)
-        # A dimension with no bounds, or with huge ones that stand for none, is left unscaled.
-        self.bounded = high - low < 1e9
-        self.centre = np.where(self.bounded, (high + low) / 2, np.clip(0, low, high))
-        self.radius = np.where(self.bounded, (high - low) / 2, 1)
+        self.space, self.bounded = space, high - low < 1e9  # Huge bounds stand for none.
+        remedy = "Give the space finite bounds, less than 1e9 apart, or use ppo_continuous.py."
+        require(self.bounded.all(), f"SAC cannot squash actions into {space}. {remedy}")
+        self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
     def __call__(self, action: np.ndarray) -> np.ndarray:
         action = self.centre + self.radius * action.reshape(action.shape[:-1] + self.space.shape)
-        if self.space.dtype.kind != "f":
-            action = action.round()
+        action = action if self.space.dtype.kind == "f" else action.round()
         return np.asarray(action.clip(self.space.low, self.space.high), dtype=self.space.dtype)
 
 
-def _bounded_actions(space: gym.Space) -> BoxActions:
-    if not (actions := BoxActions(space)).bounded.all():
-        raise RunError(
-            f"SAC cannot squash actions into {space}. "
-            "Give the space finite bounds, less than 1e9 apart, or use ppo_continuous.py."
-        )
-    return actions
-
-
-def vectorise(
-    make: Callable[[], gym.Env], agent: Agent, args: Args, *, spread: Callable | None = None
-) -> VectorEnv:
-    """N environments from make(), for `learn`. To use more processes, give spread=Workers."""
-    features = agent.features  # A worker gets this, and no network.
-
-    def wrapped() -> gym.Env:
-        return FlatEnv(make(), features)
-
-    if min(args.workers, args.num_envs) > 1 or args.async_envs:
-        if spread:
-            return spread(wrapped, args)
-        print("All environments stay in this process, as vectorise was given no spread=Workers.")
-    return _SideBySide(wrapped, args.num_envs)
-
-
-class _SideBySide(SyncVectorEnv):
-    """Environments that step together, and restart by themselves."""
-
-    def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
-        # The default mode spends a step on each restart: a fake transition, to be learned from.
-        super().__init__([make] * count, autoreset_mode="SameStep")
-        if len({id(env.unwrapped) for env in self.envs}) < count:
-            raise RunError("the environments are one instance. Make each anew, or use only one.")
-
-    def step(self, actions: Any) -> Any:
-        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
-        rows = []
-        info: dict[str, Any] = {}
-        for i, env in enumerate(self.envs):
-            obs, reward, terminated, truncated, own_info = env.step(actions[i])
-            if terminated or truncated:
-                self._add_info(info, {"final_obs": obs, "final_info": _numbers_in(own_info)}, i)
-                obs, own_info = env.reset()
-            if own_info:
-                self._add_info(info, own_info, i)
-            rows.append((obs, reward, terminated, truncated))
-        return *map(np.array, zip(*rows, strict=True)), info
-
-
-class FlatEnv(gym.Wrapper):
-    """Checks all that reset and step give, and turns observations into features, if given any."""
-
-    _OLD_GYM = (
-        "the environment has the old Gym interface, or none. Make reset(seed, options) return\n"
-        "(obs, info), and step return (obs, reward, terminated, truncated, info), with info a dict."
-    )
-
-    def __init__(self, env: gym.Env, features: Features | None) -> None:
-        super().__init__(env)
-        self.features = features
-        if features:
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, (features.size,))
-            self.metadata = env.metadata | {"gives_features": True, "wrappers": str(env)}
-        # The checker of gym.make would trip over a fault first, and it looks only at the start.
-        for done in "checked_reset", "checked_step", "checked_data_reuse":
-            env.set_wrapper_attr(done, True, force=False)
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        try:
-            match self.env.reset(**kwargs):
-                case [obs, dict() | None as info]:
-                    return self._translate(obs, info or {}, ended=False)
-        except TypeError as error:
-            if "reset() got an unexpected keyword" not in str(error):
-                raise
-        raise RunError(self._OLD_GYM)
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        try:
-            obs, reward, terminated, truncated, info = self.env.step(action)
-        except ValueError as error:
-            if "(expected 5, got 4)" not in str(error):
-                raise
-            raise RunError(self._OLD_GYM) from error
-        if not isinstance(reward, float):
-            reward = float(_numbers(reward, (), "reward").item())
-        if type(terminated) is not bool or type(truncated) is not bool:
-            flags = (0 if x is None else x for x in (terminated, truncated))
-            terminated, truncated = (bool(_numbers(x, (), "flag of an ending")) for x in flags)
-        obs, info = self._translate(obs, info or {}, terminated or truncated)
-        return obs, reward, terminated, truncated, info
-
-    def _translate(self, obs: Any, info: dict[str, Any], ended: bool) -> tuple[Any, dict[str, Any]]:
-        """With features, `info` is dropped, as it is slow to gather, but for its last numbers."""
-        if not self.features:
-            return obs, info
-        return self.features(obs), _numbers_in(info) if ended else {}
-
-
-def _numbers_in(info: dict[Any, Any]) -> dict[str, float]:
-    plain = {key: x.item() if getattr(x, "ndim", None) == 0 else x for key, x in info.items()}
-    return {str(key): float(x) for key, x in plain.items() if isinstance(x, Real)}
-
-
-class _Batched(gym.vector.VectorWrapper):
-    """Any VectorEnv in the one form that `step_envs` takes. It notes restarts and last infos."""
-
-    def __init__(self, envs: VectorEnv, agent: Agent, args: Args) -> None:
-        super().__init__(envs)
-        if (count := envs.num_envs) != args.num_envs:
-            raise RunError(f"there are {count} environments, but num_envs is {args.num_envs}.")
-        mode = envs.metadata.get("autoreset_mode", getattr(envs.unwrapped, "autoreset_mode", None))
-        if (mode := getattr(mode, "value", mode)) not in ("NextStep", "SameStep"):
-            raise RunError(
-                "the environments must restart by themselves, and say when. Set their "
-                'metadata["autoreset_mode"] to gym.vector.AutoresetMode.NEXT_STEP or SAME_STEP.'
-            )
-        self.late = mode == "NextStep"  # Then restarting takes a step of its own.
-        if self.late and args.num_steps == 1:
-            raise RunError("--num-steps must be 2 or more, or a rollout could hold only restarts.")
-        wrappers = envs, envs.metadata.get("wrappers"), getattr(envs.unwrapped, "envs", None)
-        if "NormalizeObservation" in str(wrappers):
-            print("NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs.")
-        # Some give features already, as those from `vectorise` do.
-        flat = gym.spaces.Box(-np.inf, np.inf, (agent.features.size,))
-        space = getattr(envs, "single_observation_space", flat)
-        changed = space != getattr(agent.features, "space", None) and space.shape == flat.shape
-        self.ready = changed or envs.metadata.get("gives_features")
-        self.features = Features(flat) if self.ready else agent.features
-        self.infos: dict[str, list[float]] = {}
-        self.were_real: list[np.ndarray] = []
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        takes_list = self.ready or type(self.env) in (SyncVectorEnv, AsyncVectorEnv)
-        self.first, _ = self.env.reset(seed=seed if takes_list else seed[0])
-        self.obs, self.real = self._features(self.first), np.ones(self.num_envs, dtype=bool)
-        return self.obs, {}
-
-    def step(self, action: Any) -> Any:
-        obs, *outcome, info = self.env.step(_as_given(action, self.first))
-        reward, *flags = (_numbers(x, self.real.shape, "reward or flag").ravel() for x in outcome)
-        terminated, ended = np.logical_and(flags[0], self.real), np.logical_or(*flags) & self.real
-        before, self.obs, news = self.obs, self._features(obs), {}
-        if ended.any():
-            self._keep(info.get("final_info", info), ended)
-            news["final_obs"] = self.obs if self.late else self._last(before, info, ended)
-        if self.late:
-            self.were_real.append(self.real)
-            reward, self.real = np.where(self.real, reward, 0), ~ended
-        return self.obs, reward, terminated, ended, news
-
-    def _features(self, obs: Any, count: int = 0) -> np.ndarray:
-        if type(self.features) is Features:
-            return _flatten(self.features.space, obs, count or self.num_envs).astype(np.float32)
-        return np.array([self.features(x) for x in iterate(self.observation_space, obs)])
-
-    def _last(self, before: np.ndarray, info: dict[str, Any], ended: np.ndarray) -> np.ndarray:
-        final, last = info.get("final_obs", info.get("final_observation")), before.copy()
-        if final is None:
-            _say_once(self, "No info['final_obs']: a time limit bootstraps from the step before.")
-        elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
-            last[ended] = [self.features(final[i]) for i in ended.nonzero()[0]]
-        else:
-            last[ended] = self._features(tree_map(lambda x: x[ended], final), int(ended.sum()))
-        return last
-
-    def _keep(self, info: dict[str, Any], ended: np.ndarray) -> None:
-        for key, column in info.items():
-            if getattr(column, "shape", None) == ended.shape and str(key)[:1] != "_":
-                given = _numbers(info.get(f"_{key}", ended), ended.shape, "mask of an info") != 0
-                for x in _numbers_in(dict(enumerate(column[ended & given].tolist()))).values():
-                    self.infos.setdefault(str(key), []).append(x)
-
-    def real_steps(self, device: torch.device) -> Tensor | None:
-        """(T, N): False where a step only restarted an environment. None if no step ever does."""
-        return torch.as_tensor(np.array(self.were_real), device=device) if self.late else None
-
-    def finish(self, progress: Progress) -> Progress:
-        """Hand over the infos that were noted, and begin anew."""
-        if np.abs(self.obs).max() >= 1e6:
-            _say_once(self, "Observations pass a million, and float32 keeps 7 digits. Centre them.")
-        progress.info, self.infos, self.were_real = self.infos, {}, []
-        return progress
-
-
-def _say_once(owner: Any, text: str) -> None:
-    if text not in (said := vars(owner).setdefault("_said", set())):
-        said.add(text)
-        print(text, flush=True)
-
-
-def _as_given(action: np.ndarray, obs: Any) -> Any:
-    """A simulator that gives tensors gets its actions as tensors, on its device."""
-    like = obs if isinstance(obs, np.ndarray) else tree_leaves(obs)[0]
-    return torch.as_tensor(action, device=like.device) if isinstance(like, Tensor) else action
-
-
-def _check_fit(agent: Agent, args: Args) -> None:
-    """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
-    _check_budget(args)
-    convolves = any(isinstance(layer, nn.Conv2d) for layer in agent.modules())
-    if _holds_image(getattr(agent.features, "space", None)) and not convolves:
-        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
-    idle = {  # Settings that others can switch off, and whether they have.
-        "workers": args.batched,
-        "diversity_weight": not args.diversity,
-        "diversity_batch_size": not args.diversity,
-    }
-    for name in idle:
-        if idle[name] and getattr(args, name) != getattr(Args, name):
-            print(f"--{name.replace('_', '-')} does nothing with these settings. See --help.")
-
-
-def _seeds(args: Args, steps: int) -> list[int]:
-    """Unrelated seeds: with seed + i for environment i, runs 1 and 2 would share most of theirs."""
-    generator = np.random.default_rng([args.seed, steps])
-    return generator.integers(2**30, size=1 + args.num_envs)[1:].tolist()
-
-
-def _holds_image(space: gym.Space | None) -> bool:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
-        return any(map(_holds_image, parts))
-    return isinstance(space, gym.spaces.Box) and len(space.shape) >= 3 - (space.dtype == np.uint8)
-
-
-def reset_envs(envs: VectorEnv, seeds: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    obs, info = envs.reset(seed=seeds)
-    check_finite("observation", obs)
-    return obs, info
-
-
-def step_envs(envs: VectorEnv, action: np.ndarray) -> tuple[Any, ...]:
-    """One step of all: (what to act on next, info, reward, true next state, terminated, ended)."""
-    obs, reward, terminated, truncated, info = envs.step(action)
-    ended = terminated | truncated
-    next_obs = obs
-    if "final_obs" in info:  # Where an episode ended, obs already belongs to the next one.
-        next_obs = obs.copy()
-        next_obs[ended] = np.stack(info["final_obs"][ended])
-        check_finite("observation", next_obs)
-    reward = reward.astype(np.float32)
-    check_finite("observation", obs)
-    check_finite("reward", reward)
-    return obs, info, reward, next_obs, terminated, ended
-
-
-class RunError(ValueError):
-    """A problem that the user can put right. The command line shows it without a traceback."""
-
-
-def check_settings(args: Args) -> None:
-    """Hold each setting to its type, and to the rule that the type carries."""
-    for name, kind in get_type_hints(Args, include_extras=True).items():
-        value = getattr(args, name, None)
-        if get_origin(kind) is Literal:
-            rule, holds = f"one of {', '.join(get_args(kind))}", get_args(kind).__contains__
-        elif get_origin(kind) is Annotated:
-            rule, holds = kind.__metadata__
-        else:
-            rule, holds = _PLAIN_RULES.get(name) or _PLAIN_RULES.get(kind) or ("", lambda _: True)
-        with suppress(TypeError):
-            if holds(value):
-                continue
-        raise RunError(f"--{name.replace('_', '-')} must be {rule}, not {value!r}.")
-
-
-_PLAIN_RULES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
-    bool: ("True or False", lambda x: x in (0, 1, None)),
-    "env_id": ("text. Give a function an id with gym.register", lambda x: isinstance(x, str)),
-    "env_kwargs": ("a dict", lambda x: isinstance(x, dict)),
-    "run_dir": ("a path", lambda x: isinstance(x, str | os.PathLike | None)),
-}
-
-
-def _check_budget(args: Args) -> None:
-    """Refuse settings under which nothing would be learned."""
-    if not (isinstance(args.update_rate, Real) and 0 < args.update_rate < math.inf):
-        raise RunError(f"--updates-per-step must be finite and above 0, not {args.update_rate!r}.")
-    if args.update_rate * (args.final_step - args.learning_starts) < 1:
-        raise RunError(
-            f"--total-timesteps {args.total_timesteps:.0f} leaves no update after "
-            f"--learning-starts {args.learning_starts}. Raise the first or lower the second."
-        )
-    if args.buffer_size < args.num_envs:
-        raise RunError(f"--buffer-size must be at least --num-envs, which is {args.num_envs}.")
-
-
-def _check_members(args: Args) -> None:
-    check_settings(args)
-    if args.num_envs % args.num_agents:
-        raise RunError(
-            f"--num-envs {args.num_envs} must be a multiple of --num-agents {args.num_agents}."
-        )
-    if args.agent is not None and args.agent not in range(args.num_agents):
-        raise RunError(f"--agent must be from 0 to {args.num_agents - 1}, not {args.agent!r}.")
-
-
-def diverged(step: int) -> RunError:
-    return RunError(
-        f"the loss became NaN or infinite after step {step}. Any checkpoint is from before that. "
-        "Try a lower --learning-rate, or smaller observations and rewards."
-    )
-
-
-def check_finite(name: str, values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
-        raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
-
-
-SCRIPT = "dice_sac"  # Checkpoints and messages carry this name.
-
-
-def unsupported_actions(space: gym.Space) -> RunError:
-    discrete = gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
-    remedy = "Use ppo_discrete.py." if isinstance(space, discrete) else "Wrap them into a Box."
-    return RunError(f"{SCRIPT}.py does not take actions in {space}. {remedy}")
-
-
-# ---- Plumbing: run folders, checkpoints, evaluation, workers and the command line ----------------
-# Nothing above needs any of this, so its imports stand here.
-# ruff: noqa: E402
-
-import ast
-import functools
-import hashlib
-import importlib
-import inspect
-import io
-import json
-import multiprocessing
-import random
-import re
-import shlex
-import signal
-import sys
-import textwrap
-import threading
-import time
-import traceback
-import warnings
-import zipfile
-from collections import defaultdict
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from importlib.machinery import PathFinder
-from importlib.metadata import version
-
-import cloudpickle
-import filelock
-import psutil
-import tyro
-from gymnasium.vector.utils import batch_space
-from PIL import Image
-from torch.utils._pytree import tree_map_only
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-
-FORMAT = 2  # The version of what a checkpoint holds.
-# Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-_FORMAT_1_SETTINGS: dict[str, Any] = {
-    "workers": 1,
-    "batched": False,
-    "diversity_weight": 1.0,
-    "norm_obs": False,
-    "constant_var": 0.0,
-}
-# Reports tell edited copies of a script apart by the hash of its text. A notebook has no file.
-_FILE = Path(__file__) if "__file__" in globals() else None
-_TEXT = _FILE.read_text("utf-8").encode() if _FILE else b""
-_SOURCE = _FILE and hashlib.sha256(_TEXT).hexdigest()[:12]
-
-
-def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
-    """Train a team. Returns it, and the results that the run's result.json holds."""
-    if checkpoint:  # The saved team fits only the observations that it learned from.
-        args = replace(args, norm_obs=checkpoint["settings"].get("norm_obs", False))
-    with Run(args, checkpoint, auto_device="cuda" if torch.cuda.is_available() else "cpu") as run:
-        check_team(args)
-        check_budget(args, run.steps)
-        agent = _build_agent(args).to(run.device)
-        stored = min(args.buffer_size, args.total_timesteps)
-        width = 2 * agent.features.size + agent.to_env.size + 2
-        check_memory(4 * stored * width, f"--buffer-size {args.buffer_size:.0f}")
-        envs = _open_envs(agent, args)
-        board = TeamScoreboard(agent, args.num_envs)
-        keep = functools.partial(run.start, envs, board, agent=agent)
-        for progress in learn(agent, envs, args, steps=run.steps, keep=keep, scoreboard=board):
-            info = {key: np.mean(values) for key, values in progress.info.items()}
-            run.log(progress.reward, progress.ended, losses=progress.losses, info=info)
-    return agent, run.result
-
-
-def _build_agent(args: Args) -> Agent:
-    check_memory(100 * args.hidden_size**2, f"--hidden-size {args.hidden_size}")
-    with closing(make_env(args)) as env:
-        return Agent(env, args)
-
-
-def check_budget(args: Args, steps_done: int) -> None:
-    """Refuse a run that would learn nothing, or whose batches would not fit in memory."""
-    _check_budget(args)
-    if steps_done and 0 < args.final_step - steps_done <= args.learning_starts:
-        print("All the steps left go to refilling the replay. To learn, raise --total-timesteps.")
-    check_memory(100 * args.num_agents * args.batch_size * args.hidden_size, "this --batch-size")
-
-
-def check_team(args: Args) -> None:
-    _check_members(args)
-    check_memory(
-        250 * args.num_agents * args.hidden_size**2, "a team of this --num-agents and --hidden-size"
-    )
-
-
-def check_memory(size: float, what: str) -> None:
-    """Refuse to take more bytes than the machine, or the container that we run in, can give."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if size > free:
-        raise RunError(
-            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
-            "Make it smaller."
-        )
-
-
-def make_env(args: Args, **options: Any) -> gym.Env:
-    """gym.make, with a plain message for a wrong id or option."""
-    # These families exist only once their package is imported, which a prefix asks gym.make to do.
-    packages = {"ALE": "ale_py:", "BabyAI": "minigrid:", "MiniGrid": "minigrid:"}
-    prefix = packages.get(args.env_id.replace("/", "-").split("-")[0], "")
-    try:
-        if args.env_id.startswith("HalfCheetah"):  # Each copy would warn, and write that to a file.
-            import mujoco
-
-            mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
-        module, _, name = (prefix + args.env_id).rpartition(":")
-        if module:
-            importlib.import_module(module)
-        if _is_batched(args):
-            size, mode = options.pop("num_envs", 1), "vector_entry_point"
-            return _FirstCopy(gym.make_vec(name, size, mode, **args.env_kwargs | options))
-        return gym.make(name, **args.env_kwargs | options)
-    except Exception as error:
-        frames = traceback.walk_tb((error.__context__ or error).__traceback__)
-        culprits = {frame.f_globals["__name__"].split(".")[0] for frame, _ in frames}
-        ours = {__name__, "ale_py", "gymnasium", "importlib", "minigrid", "mujoco"}
-        if culprits - ours and not isinstance(error, ModuleNotFoundError):
-            raise  # It came through the user's own code: a bug, which needs its traceback.
-        raise RunError(
-            f"cannot make {args.env_id}: {error}\n"
-            "Check --env-id and --env-kwargs, and pip install any package named above."
-        ) from error
-
-
-def _is_batched(args: Args) -> bool:
-    spec = gym.registry.get(args.env_id.rpartition(":")[2])
-    return args.batched or (spec is not None and spec.entry_point is None)
-
-
-def _open_envs(agent: Agent, args: Args) -> VectorEnv:
-    if _is_batched(args):
-        return make_env(args, num_envs=args.num_envs).get_wrapper_attr("envs")
-    return vectorise(functools.partial(make_env, args), agent, args, spread=Workers)
-
-
-class _FirstCopy(gym.Env):
-    """A batched simulator's first copy as an ordinary environment, for evaluation."""
-
-    def __init__(self, envs: Any) -> None:
-        self.envs, self.metadata, self.spec = envs, envs.metadata, envs.spec
-        self.observation_space = envs.single_observation_space
-        self.action_space = envs.single_action_space
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self.first, info = self.envs.reset(seed=seed)
-        return self._own((self.first, info))
-
-    def step(self, action: Any) -> Any:
-        return self._own(self.envs.step(_as_given(np.array([action]), self.first)))
-
-    def _own(self, result: Any) -> Any:
-        return tree_map(lambda x: x[0] if getattr(x, "shape", ())[:1] == (1,) else x, result)
-
-    def render(self) -> Any:
-        return self.envs.render()[0]
-
-    def close(self) -> None:
-        self.envs.close()
+def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    """The observations and the actions of one copy."""
+    if "NormalizeObservation" in str(env):
+        print("NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs.")
+    if hasattr(env, "single_action_space"):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
 
 
 def seed_everything(seed: int) -> None:
@@ -1426,708 +835,410 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
-class Workers(VectorEnv):
-    """Environments shared out among processes. With --workers, this process steps a share too."""
-
-    autoreset_mode = gym.vector.AutoresetMode.SAME_STEP
-
-    def __init__(self, make: Callable[[], gym.Env], args: Args) -> None:
-        count = args.num_envs if args.async_envs else min(args.workers, args.num_envs)
-        self.num_envs, self.shares = args.num_envs, np.array_split(range(args.num_envs), count)
-        sizes, away = [*map(len, self.shares)], count if args.async_envs else max(count - 1, 1)
-        groups = [functools.partial(_Group, make, i) for i in range(away)]
-        try:
-            self.pool = AsyncVectorEnv(groups, shared_memory=False)
-        except (EOFError, ConnectionError):
-            guard = 'if __name__ == "__main__":'
-            raise RunError(f"a worker could not start. Put your program under {guard}") from None
-        self.own: list[VectorEnv] = []
-        self.owed = False  # Whether answers are on their way.
-        # A worker that is not a fork lacks the ids that were registered under the main guard.
-        ids = {} if multiprocessing.get_start_method() == "fork" else gym.registry
-        starts = [{"count": n, "seed": random.getrandbits(31), "ids": ids} for n in sizes[:away]]
-        try:
-            self._ask("start", starts)
-            self.own += [_SideBySide(make, size) for size in sizes[away:]]
-        except BaseException:
-            self.close()
-            raise
-        self.metadata = self.get_attr("metadata")[0] | {"autoreset_mode": self.autoreset_mode}
-        self.render_mode = self.get_attr("render_mode")[0]
-        self.single_observation_space = self.get_attr("observation_space")[0]
-        self.single_action_space = self.get_attr("action_space")[0]
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if not isinstance(seed, list):
-            seed = [None if seed is None else seed + i for i in range(self.num_envs)]
-        return self.call("reset", [{"seed": x, "options": options} for x in self._split(seed)])
-
-    def step(self, actions: Any) -> Any:
-        return self.call("step", [{"actions": np.asarray(actions)[x]} for x in self.shares])
-
-    def render(self) -> Any:
-        return sum(self._ask("render", [{}] * len(self.shares)), ())
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return sum(self._ask("get_attr", [{"name": name}] * len(self.shares)), ())
-
-    def set_attr(self, name: str, values: Any) -> None:
-        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        self._ask("set_attr", [{"name": name, "values": x} for x in self._split(values)])
-
-    def call(self, method: str, keywords: list[dict[str, Any]]) -> Any:
-        """Call a method of every share at once, and join the arrays and infos that they give."""
-        *columns, infos = zip(*self._ask(method, keywords), strict=True)
-        return *map(np.concatenate, columns), self._join(infos)
-
-    def _join(self, infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        joined: dict[str, Any] = {}
-        for share, info in zip(self.shares, infos, strict=True):
-            for key, x in info.items():
-                if isinstance(x, dict):
-                    joined[key] = self._join([other.get(key, {}) for other in infos])
-                else:
-                    blank = np.zeros((self.num_envs, *x.shape[1:]), x.dtype)
-                    joined.setdefault(key, blank)[share] = x
-        return joined
-
-    def _split(self, values: Any) -> list[list[Any]]:
-        if len(values) != self.num_envs:
-            raise RunError(f"give {self.num_envs} values, one an environment, not {len(values)}.")
-        return [[values[i] for i in share] for share in self.shares]
-
-    def _ask(self, method: str, keywords: list[dict[str, Any]]) -> list[Any]:
-        """What a method of each share gives, for that share's keywords."""
-        self._answers()  # A Ctrl-C may have left some of the last call's behind.
-        # Half a message would spoil all that follow it. If a worker is gone, `_answers` says so.
-        with uninterrupted(), suppress(ConnectionError):
-            request, self.owed = cloudpickle.dumps(keywords), True
-            self.pool.call_async("answer", method, request)
-        own = [getattr(envs, method)(**keywords[-1]) for envs in self.own]
-        answers = [*map(cloudpickle.loads, self._answers()), *own]
-        for error in (x for x in answers if isinstance(x, Exception)):
-            # A class of __main__ may arrive as a twin of itself.
-            raise RunError(*error.args) if type(error).__name__ == "RunError" else error
-        return answers
-
-    def _answers(self, patience: float = math.inf) -> tuple[bytes, ...]:
-        if not self.owed:
-            return ()
-        deadline = time.perf_counter() + patience
-        with suppress(EOFError, ConnectionError, gym.error.NoAsyncCallError):
-            while time.perf_counter() < deadline and all(x.is_alive() for x in self.pool.processes):
-                if all(pipe.poll(0.5) for pipe in self.pool.parent_pipes):
-                    with uninterrupted():
-                        answers, self.owed = self.pool.call_wait(), False
-                    return answers
-        raise RunError("a worker was killed or crashed. Check the memory and the simulator.")
-
-    def close_extras(self, **kwargs: Any) -> None:
-        """Close every environment. If a worker is dead, or stuck in a step, all are killed."""
-        with suppress(RunError, EOFError, ConnectionError):
-            self._answers(patience=3)
-            self.pool.close()
-        for process in self.pool.processes:
-            process.kill()
-            process.join()
-        self.pool.closed = True
-        for envs in self.own:
-            envs.close()
+class RunError(ValueError):
+    """A problem that the user can put right. The command line shows it without a traceback."""
 
 
-class _Group(gym.Env):
-    """A worker's environments. AsyncVectorEnv takes them for one, and only passes calls on."""
-
-    observation_space = action_space = gym.spaces.Discrete(1)
-
-    def __init__(self, make: Callable[[], gym.Env], index: int) -> None:
-        self.make, self.index = make, index
-        self.envs: VectorEnv | None = None
-
-    def start(self, count: int, seed: int, ids: dict[str, Any]) -> None:
-        _become_worker(seed)
-        gym.registry.update(ids)
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-        self.envs = _SideBySide(self.make, count)
-
-    def answer(self, method: str, keywords: bytes) -> bytes:
-        """A method's result, or its exception, which AsyncVectorEnv itself might lose."""
-        try:
-            own = cloudpickle.loads(keywords)[self.index]
-            return cloudpickle.dumps(getattr(self.envs or self, method)(**own))
-        except BaseException as error:
-            failure: Any = RuntimeError(repr(error))
-            with suppress(Exception):  # Not every exception survives the way to another process.
-                if isinstance(error, Exception):
-                    failure = cloudpickle.loads(cloudpickle.dumps(error))
-            failure.add_note(f"In a worker process:\n{traceback.format_exc()}")
-            return cloudpickle.dumps(failure)
-
-    def close(self) -> None:
-        if self.envs:
-            self.envs.close()
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RunError(message)
 
 
-def _become_worker(seed: int) -> None:
-    """Leave Ctrl-C to the trainer, and end if the trainer is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    multiprocessing.current_process().daemon = False  # So that a simulator may start processes.
-    trainer: Any = multiprocessing.parent_process()
-    threading.Thread(target=lambda: trainer.join() or os._exit(1), daemon=True).start()
-    torch.set_num_threads(1)  # More would hang in a forked process.
-    seed_everything(seed)
+def prepare(agent: Agent, args: Args) -> None:
+    """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
+    check_settings(args)
+    torch.set_num_threads(args.threads)
+    if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
+        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
+    idle = {  # Settings that others can switch off, and whether they have.
+        "diversity_weight": not args.diversity,
+        "diversity_batch_size": not args.diversity,
+    }
+    for name in idle:
+        if idle[name] and getattr(args, name) != getattr(Args, name):
+            print(f"--{name.replace('_', '-')} does nothing with these settings. See --help.")
 
 
-@contextmanager
-def _handling(numbers: list[int], interrupt: bool) -> Iterator[None]:
-    """Take these signals over for a while. Afterwards their own handlers get any that came."""
-    held: list[int] = []
-    handlers: dict[int, Any] = {}
+def check_settings(args: Args) -> None:
+    """Hold each setting to its kind, and refuse sizes that cannot work."""
+    for name, kind in get_type_hints(Args, include_extras=True).items():
+        x, flag = getattr(args, name), "--" + name.replace("_", "-")
+        kind = get_args(kind)[0] if type(None) in get_args(kind) and x is not None else kind
+        if kind is bool or get_origin(kind) is Literal:
+            choices = get_args(kind) or (True, False)
+            require(x in choices, f"{flag} must be one of {choices}, not {x!r}.")
+        elif get_origin(kind) is Annotated:
+            number, least, most = get_args(kind)
+            fits = isinstance(x, Integral if number is int else Real) and least <= x <= most
+            noun = "a whole number" if number is int else "a number"
+            require(fits, f"{flag} must be {noun} from {least:g} to {most:g}, not {x!r}.")
+    require(
+        args.update_rate * (args.num_steps * args.num_envs - args.learning_starts) >= 1,
+        f"--total-timesteps {args.total_timesteps} leaves no update after "
+        f"--learning-starts {args.learning_starts}. Raise the first or lower the second.",
+    )
+    require(args.buffer_size >= args.num_envs, "--buffer-size must be at least --num-envs.")
+    require(args.num_envs % args.num_agents == 0, "--num-envs must be a multiple of --num-agents.")
+    last = args.num_agents - 1
+    require(args.agent is None or 0 <= args.agent <= last, f"--agent must be from 0 to {last}.")
 
-    def hold(number: int, _: Any) -> None:
-        if not interrupt or callable(handlers[number]):
-            held.append(number)
-        if interrupt:
-            raise KeyboardInterrupt
 
-    with suppress(ValueError):  # Only the main thread gets signals, and may set their handlers.
-        for number in numbers:
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                handlers[number] = signal.signal(number, hold)
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])
+def check_finite(*modules: nn.Module) -> None:
+    finite = all(x.isfinite().all() for module in modules for x in module.state_dict().values())
+    require(finite, "the loss became NaN or infinite. Try a lower --learning-rate.")
 
 
-def uninterrupted() -> Any:
-    """Hold Ctrl-C and SIGTERM back for a moment. Inside TensorBoard's queue they can deadlock."""
-    return _handling([signal.SIGINT, signal.SIGTERM], interrupt=False)
+# ---- Plumbing: run folders, checkpoints, evaluation and the command line -------------------------
+# Nothing above needs any of this, so its imports stand here.
+# ruff: noqa: E402
+
+import ast
+import hashlib
+import importlib
+import io
+import json
+import re
+import shlex
+import sys
+import time
+import zipfile
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from importlib.machinery import PathFinder
+
+import filelock
+import tyro
+from PIL import Image
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+SCRIPT, FORMAT = "dice_sac", 2  # A checkpoint says who wrote it, and in which layout.
+FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
+TEXT = FILE.read_text("utf-8").encode()
+SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
+# Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "constant_var": 0.0, "norm_obs": False}
+OLDER_SETTINGS |= {"diversity_weight": 1.0}
+AGENT_SETTINGS = {"activation", "hidden_size", "norm_obs", "num_agents"}  # These shape a team.
+FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
+
+
+def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, dict[str, Any]]:
+    """Train an agent. Returns it, and the results that the run's result.json holds."""
+    checkpoint = {"counters": (0, 0.0, 0.0), "state": {}} | (checkpoint or {})
+    check_settings(args)
+    steps = checkpoint["counters"][0]
+    require(steps <= args.total_timesteps, f"the run has {steps} steps. Raise --total-timesteps.")
+    torch.set_num_threads(args.threads)
+    seed_everything(int(np.random.default_rng([args.seed, steps]).integers(2**31)))
+    best_device = "cuda" if torch.cuda.is_available() else "cpu"
+    agent = make_agent(args, checkpoint).to(best_device if args.device == "auto" else args.device)
+    training = Training(agent, args)
+    with closing(make_envs(agent, args)) as envs, Run(args, checkpoint, agent, training) as run:
+        for progress in learn(agent, envs, args, training):
+            run.log(progress)
+        return agent, run.save()
+
+
+def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
+    """A new agent, or the checkpoint's."""
+    with closing(make_env(args)) as env:
+        agent = Agent(env, args)
+    if state := checkpoint["state"].get("agent"):
+        if "normaliser.count" not in state:  # The teams of format 1 saw raw observations.
+            state |= agent.normaliser.state_dict(prefix="normaliser.")
+            state["normaliser.count"] = torch.tensor(1)
+        agent.load_state_dict(state)
+    if "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]:
+        observations, then = checkpoint["probes"]
+        same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
+        if same.sum() < len(then) - 1:  # Another CPU's rounding may tip one choice.
+            print("Warning: the agent does not act as it did. A space or the script has changed.")
+    return agent.eval()
+
+
+def probe(agent: Agent, observations: list[Any]) -> Tensor:
+    """The agent's actions at some raw observations, by which to tell later that it is the same."""
+    actions = [agent.act(obs) for obs in tree_map_only(Tensor, Tensor.numpy, observations)]
+    return torch.tensor(np.array(actions, float)).view(len(actions), -1)
+
+
+def make_env(args: Args, num_envs: int = 1, render: bool = False) -> Any:
+    """One environment or, if it is batched, a VectorEnv of `num_envs` copies."""
+    module, _, name = args.env_id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    if name.startswith("HalfCheetah"):  # Each copy would warn, and write that to a file.
+        mujoco = importlib.import_module("mujoco")
+        mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
+    spec, options = gym.registry.get(name), {"render_mode": "rgb_array"} if render else {}
+    if render and spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+        options |= {} if "camera_id" in args.env_kwargs else {"camera_name": "track"}
+    if args.batched or (spec and spec.entry_point is None):
+        return gym.make_vec(name, num_envs, "vector_entry_point", **options | args.env_kwargs)
+    # Gymnasium's checker looks only at the first step, and `flatten` checks them all.
+    return gym.make(name, **{"disable_env_checker": True} | options | args.env_kwargs)
+
+
+def make_envs(agent: Agent, args: Args) -> VectorEnv:
+    """The environments that `train` learns in. ppolab puts its workers in this place."""
+    if not isinstance(env := make_env(args, args.num_envs), gym.Env):
+        return env
+    env.close()
+    return vectorise(lambda: make_env(args), agent, args)
 
 
 class Run(ExitStack):
-    """A run's seeds, device, folder, TensorBoard log, progress bar and checkpoints.
+    """A run's folder, with its curves, checkpoint and result. ppolab extends `log`."""
 
-    After each iteration it copies the training state. However the `with` block ends (Ctrl-C, a
-    crash, NaN), the last copy is saved, so a checkpoint never holds half an update.
-    """
-
-    def __init__(self, args: Args, checkpoint: dict[str, Any] | None, auto_device: str) -> None:
+    def __init__(self, args: Args, checkpoint: dict, agent: Agent, training: Training) -> None:
         super().__init__()
-        check_settings(args)
-        self.args, self.checkpoint = args, checkpoint or {}
-        self.settings = plain_settings(args)
-        self.steps, self.seconds, self.sps = self.checkpoint.get("counters", (0, 0.0, 0.0))
-        if self.steps > args.total_timesteps:
-            raise RunError(f"the run has taken {self.steps} steps. Raise --total-timesteps.")
-        try:
-            self.device = torch.device(auto_device if args.device == "auto" else args.device)
-            torch.zeros(1, device=self.device).item()
-        except (RuntimeError, AssertionError, ImportError, TypeError):
-            raise RunError(f"--device {args.device} is not available. Try --device cpu.") from None
-        torch.set_num_threads(args.threads)
-        self.rng = np.random.default_rng([args.seed, self.steps])
-        seed_everything(int(self.rng.integers(2**31)))
+        self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
+        leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
+        plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
+        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
+        self.args, self.agent, self.scoreboard = args, agent, training.scoreboard
+        self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
+        self.parts |= {"agent": agent}
+        for name in checkpoint["state"].keys() - {"agent"}:
+            self.parts[name].load_state_dict(checkpoint["state"][name])
+        self.steps, self.seconds, self.sps = checkpoint["counters"]
+        training.steps = self.steps
+        self.sources = checkpoint.get("sources", [])  # Each text that has trained the run.
+        self.ending = checkpoint.get("ending", [])  # The last tenth: (steps, total, episodes).
 
-    def start(self, envs: VectorEnv, scoreboard: Any, **modules: nn.Module) -> None:
-        """Claim the folder. The modules are what checkpoints hold, and what resuming restores."""
-        self.enter_context(_handling([signal.SIGTERM], interrupt=True))  # A cluster's Ctrl-C.
-        self.callback(self.close_envs, envs)
-        self.scoreboard, self.modules = scoreboard, modules | {"scoreboard": scoreboard}
-        self.env_seeds = _seeds(self.args, self.steps)
-        for name, state in self.checkpoint.get("state", {}).items():
-            restore(self.modules[name], state)
-        self.sources = [*self.checkpoint.get("sources", [])]
-        self.ending = self.checkpoint.get("ending", [])  # The last tenth: (step, total, episodes).
-        self.probes = _Probes(modules.get("agent"), self.checkpoint)
-        self.folder = self.claim_folder()
-        if self.checkpoint:  # TensorBoard orders its files by the second in which they began.
+        self.folder = self.claim_folder(checkpoint)
+        write_atomically(self.folder / f"script-{SOURCE}.py", TEXT)
+        if self.steps:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
-        self.remember()
-        with self._writing():
-            self._write_files()  # First of all, so that a folder with a log can be resumed.
-            self._open_writer()
-            if _SOURCE:
-                write_atomically(self.folder / f"script-{_SOURCE}.py", _TEXT)
-        self.callback(self.save)
+        # purge_step hides any curves that were logged after the checkpoint.
+        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
+        self.writer.add_text("settings", f"    {self.settings}", self.steps)  # Not as Markdown.
         print(f"Saving to {self.folder}", flush=True)
-        self.bar = self.enter_context(
-            tqdm(total=self.args.final_step, initial=self.steps, unit="step", disable=None)
-        )
-        self.started = time.perf_counter() - self.seconds
-        self.steady_since: tuple[int, float] | None = None
+        self.last_step = args.num_steps * args.num_envs
+        pause = 0.1 if sys.stderr.isatty() else 30  # A log file gets a line only now and then.
+        bar = tqdm(total=self.last_step, initial=self.steps, mininterval=pause, delay=pause)
+        self.bar = self.enter_context(bar)
+        self.started, self.next_save = time.perf_counter() - self.seconds, -math.inf
+        self.warm: tuple[int, float] | None = None  # The steps and seconds after the first update.
 
-    def _open_writer(self) -> None:
-        # A failed write comes up in `_writing`, so TensorBoard's thread need not print it as well.
-        hook = threading.excepthook
-        self.callback(setattr, threading, "excepthook", hook)
-        threading.excepthook = lambda x: None if "tensorboard" in str(type(x.thread)) else hook(x)
-        # Events logged after the checkpoint that we resume from are hidden.
-        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1)
-        self.callback(self.close_writer)
-        pairs = [*self.settings.items(), *self.args.env_kwargs.items()]
-        text = "\n".join(f"{name}: {value}" for name, value in pairs if name != "env_kwargs")
-        # Indented, Markdown leaves it as it is.
-        self.writer.add_text("settings", textwrap.indent(text, "    "), self.steps)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def claim_folder(self, checkpoint: dict[str, Any]) -> Path:
+        """Lock the run's folder, which must hold no training, or this very checkpoint."""
+        task = re.sub(r"\W", "-", self.args.env_id)
+        name = f"{task}_{SCRIPT}_{self.args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
+        folder = Path(self.args.run_dir or f"runs/{name}_{os.urandom(2).hex()}").expanduser()
         try:
-            with uninterrupted():
-                yield
-        except OSError as error:
-            raise RunError(
-                f"cannot write to {self.folder}: {error}. Fix that and --resume."
-            ) from None
-
-    def close_envs(self, envs: VectorEnv) -> None:
-        with suppress(OSError, EOFError):  # The signal that stops us may have ended the workers.
-            envs.close(**{"timeout": 1} if isinstance(envs, gym.vector.AsyncVectorEnv) else {})
-        envs.closed = True  # Or Gymnasium tries again at exit, and prints a traceback.
-
-    @uninterrupted()
-    def close_writer(self) -> None:
-        with suppress(OSError):  # If the disk is full, `save` has just said so.
-            self.writer.close()
-
-    def claim_folder(self) -> Path:
-        name = "".join(c if c.isalnum() else "-" for c in self.args.env_id)
-        fresh = f"runs/{name}_{SCRIPT}_{self.args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
-        folder = Path(self.args.run_dir or f"{fresh}_{os.urandom(2).hex()}").expanduser()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
         except filelock.Timeout:
             raise RunError(f"{folder} is in use by a live run. Stop it, or pick another.") from None
-        except OSError as error:
-            raise RunError(f"cannot use {folder}: {error}. Pick another --run-dir.") from None
-        # Only now, under the lock, is it certain what the folder holds. A run of no steps may go.
         if (folder / "checkpoint.pt").exists():
-            counters = _read(folder / "checkpoint.pt")["counters"]
-            if counters[0] and counters != self.checkpoint.get("counters"):
-                what = "another run, or a later state of this one" if self.checkpoint else "a run"
-                raise RunError(
-                    f"{folder} already holds {what}. --resume it, or pick another --run-dir."
-                )
-        elif (folder / "result.json").exists() or any(folder.glob("events.out.*")):
-            raise RunError(f"{folder} already holds a run's logs. Pick another --run-dir.")
+            free = read_checkpoint(folder)["counters"] == checkpoint["counters"]
+        else:  # Logs beside a copy of a script are those of a run that never got going.
+            foreign = any(folder.glob("events.out.*")) and not any(folder.glob("script-*.py"))
+            free = not foreign and not (folder / "result.json").exists()
+        require(free, f"{folder} already holds a run. --resume it, or pick another --run-dir.")
         return folder
 
-    def log(self, reward: Tensor, ended: Tensor, **groups: dict[str, Any]) -> None:
-        """End an iteration, given its raw rewards (T, N) and numbers to plot as group/name."""
-        if "unlogged" not in vars(self.scoreboard):  # Then `learn` has not seen to these two.
-            if _holds_nan(*self.modules.values()):
-                raise diverged(self.steps)
-            _report(self.scoreboard, self.steps, (reward, ended), {}, 0)
-        with self._writing():
-            self._write_curves(vars(self.scoreboard).pop("unlogged"), reward.shape[1], groups)
-            self.sources += [_SOURCE] if _SOURCE and _SOURCE not in self.sources else []
-            self.remember()
-            recent = f"return {format_score(self.result['reward_100'])}"
-            self.bar.set_postfix_str(recent, refresh=False)
-            self.bar.update(reward.numel())
-        if time.perf_counter() - self.saved_at > 30:
-            self.save()
-            if self.bar.disable:
-                print(f"step {self.steps}: {recent}, {self.sps:.0f} steps/s", flush=True)
+    def log(self, progress: Progress) -> None:
+        # TensorBoard shows one point a step, so each episode goes to the step at which it ended.
+        ends = self.steps + 1 + np.flatnonzero(progress.ended.numpy())
+        if self.args.num_envs > 64:  # So many would be slow to write: they share the last step.
+            ends += -ends % self.args.num_envs
+        players = self.scoreboard.players(progress)
+        groups = {f"agent_{k}": players == k for k in range(self.args.num_agents)}
+        for group, own in (groups | {"charts": players >= 0}).items():
+            for step in np.unique(ends[own]):
+                for tag, x in ("return", progress.returns), ("length", progress.lengths):
+                    mean = np.mean(x, where=own & (ends == step))
+                    self.writer.add_scalar(f"{group}/episodic_{tag}", mean, step)
+        if progress.returns:
+            self.ending = [x for x in self.ending if x[0] > 0.9 * progress.steps]
+            self.ending.append((progress.steps, sum(progress.returns), len(progress.returns)))
+        self.sources = [*dict.fromkeys([*self.sources, SOURCE])]
 
-    def _write_curves(self, rows: list[list[Any]], num_envs: int, groups: dict[str, Any]) -> None:
-        for events in rows:
-            self.steps += num_envs
-            curves = defaultdict(list)
-            for tag, value in events:
-                curves[tag].append(value)
-            # TensorBoard shows one point a step, so episodes that end together get a step each.
-            # With thousands of them, writing would take longer than training: they share a point.
-            for tag, values in curves.items():
-                values = values if num_envs <= 64 else [np.mean(values)]
-                for step, value in enumerate(values, self.steps + 1 - len(values)):
-                    self.writer.add_scalar(tag, value, step)
-        if ends := [x for row in rows for tag, x in row if tag == "charts/episodic_return"]:
-            kept = [x for x in self.ending if x[0] > 0.9 * self.steps]
-            self.ending = [*kept, (self.steps, float(sum(ends)), len(ends))]
-
-        # The steady speed leaves out all up to the first update, which includes compiling.
-        self.seconds = time.perf_counter() - self.started
-        steps, seconds = self.steady_since or (0, 0.0)
+        self.bar.set_postfix(reward_100=self.scoreboard.summary()["reward_100"], refresh=False)
+        self.bar.update(progress.steps - self.steps)
+        self.steps, self.seconds = progress.steps, time.perf_counter() - self.started
+        steps, seconds = self.warm or (0, 0.0)  # The speed leaves out the wait for the compiler.
         self.sps = (self.steps - steps) / (self.seconds - seconds)
-        if self.steady_since is None and groups["losses"]:
-            self.steady_since = self.steps, self.seconds
-        scalars = {f"{g}/{k}": x for g, group in groups.items() for k, x in group.items()}
-        for tag, value in (scalars | {"charts/SPS": self.sps}).items():
+        if progress.losses and not self.warm:
+            self.warm = self.steps, self.seconds
+        curves = {"charts/SPS": self.sps, "charts/learning_rate": progress.learning_rate}
+        curves |= {f"losses/{name}": x for name, x in progress.losses.items()}
+        curves |= {f"info/{name}": np.mean(x) for name, x in progress.info.items()}
+        if (scores := self.scoreboard.summary())["episodes"]:
+            curves["charts/best_reward_100"] = scores["reward_100"]
+            curves["charts/mean_reward_100"] = scores["mean_reward_100"]
+        for tag, value in curves.items():
             self.writer.add_scalar(tag, value, self.steps)
+        # Saving this often, and only between updates, leaves nothing to do on Ctrl-C or a crash.
+        if (now := time.perf_counter()) > self.next_save:
+            self.save()
+            self.next_save = now + max(1, 50 * (time.perf_counter() - now))  # 2% of the time.
 
-    def remember(self) -> None:
-        state = {name: dict(module.state_dict()) for name, module in self.modules.items()}
-        self.checkpoint = {
+    def save(self) -> dict[str, Any]:
+        """Write the checkpoint and the result, and return the result."""
+        checkpoint = {
             "script": SCRIPT,
             "format": FORMAT,
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
-            "state": tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state),
-            "sources": [*self.sources],
+            "state": {name: part.state_dict() for name, part in self.parts.items()},
+            "sources": self.sources,
             "ending": self.ending,
         }
+        with suppress(OverflowError, TypeError, RunError):  # Some spaces cannot be drawn from.
+            space = deepcopy(self.agent.space)  # The environment may draw from its own.
+            drawn = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+            checkpoint["probes"] = drawn, probe(self.agent, drawn)
         total, episodes = (sum(x[i] for x in self.ending) for i in (1, 2))
-        self.result = {
+        names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
+        result = self.scoreboard.summary() | {
+            "reward_last_tenth": total / episodes if episodes else None,
             "script": SCRIPT,
-            "file": _FILE and _FILE.name,
+            "file": FILE.name,
             "source": "+".join(self.sources) or None,
             "run_dir": str(self.folder),
             "steps": self.steps,
-            "finished": self.steps >= self.args.final_step,
+            "finished": self.steps >= self.last_step,
             "seconds": self.seconds,
             "sps": self.sps,
-            **self.scoreboard.summary(),
-            "reward_last_tenth": total / episodes if episodes else None,
             "settings": self.settings,
-            "versions": library_versions(),
+            "versions": {name: str(sys.modules[name].__version__) for name in sorted(names)},
         }
-
-    def save(self) -> None:
-        with self._writing():
-            self.writer.flush()
-            self._write_files()
-
-    def _write_files(self) -> None:
-        buffer = io.BytesIO()
-        torch.save(self.checkpoint | self.probes.of(self.checkpoint), buffer)
+        self.writer.flush()
+        torch.save(checkpoint, buffer := io.BytesIO())
         write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
-        write_atomically(self.folder / "result.json", json.dumps(self.result, indent=2).encode())
-        self.saved_at = time.perf_counter()
-
-
-class _Probes:
-    """Raw observations and an agent's actions, by which to tell later that it is still the same."""
-
-    def __init__(self, agent: Any, resumed: dict[str, Any]) -> None:
-        self.resumed = resumed
-        self.twin: Any = None  # It takes a checkpoint's weights, while the agent goes on learning.
-        with suppress(Exception):  # An agent of your own may not allow this, and is then unchecked.
-            self.twin, space = deepcopy(agent).cpu(), deepcopy(_raw_space(agent))
-            space.seed(0)
-            self.observations = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
-        _check_probes(self.twin, resumed)
-
-    def of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        with suppress(Exception):
-            if checkpoint["counters"] == self.resumed.get("counters"):  # We have not trained it.
-                return {"probes": self.resumed["probes"]}
-            self.twin.load_state_dict(checkpoint["state"]["agent"])
-            return {"probes": (self.observations, _actions(self.twin, self.observations))}
-        return {}
-
-
-def _raw_space(agent: Any) -> gym.Space:
-    return agent.features.space
-
-
-def _actions(agent: Agent, observations: list[Any]) -> Tensor:
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
-        actions = [agent.act(tree_map(Tensor.numpy, obs)) for obs in observations]
-    return torch.tensor(np.array(actions, dtype=float)).view(len(actions), -1)
-
-
-def _check_probes(agent: Agent, checkpoint: dict[str, Any]) -> None:
-    """Say so if the agent does not act as it did. Another CPU's rounding may tip one choice."""
-    if "probes" not in checkpoint:
-        return
-    observations, then = checkpoint["probes"]
-    with suppress(Exception):  # Failing at them is acting otherwise too.
-        now, slack = _actions(agent, observations), 0.03 * then.nan_to_num().std().item()
-        if now.isclose(then, 0.03, slack, equal_nan=True).all(1).sum() >= len(then) - 1:
-            return
-    print(
-        "Warning: this agent does not act as it did in training. The action bounds, the order of\n"
-        "the observation's parts or the script have changed. The run's folder has its script.",
-        file=sys.stderr,
-    )
-
-
-def plain_settings(args: Args) -> dict[str, Any]:
-    """The settings as plain Python values, the only kind that a checkpoint may hold."""
-
-    def plain(x: Any) -> Any:
-        if isinstance(x, np.generic):
-            return x.item()
-        if type(x) is dict and not any(isinstance(key, tuple) for key in x):
-            return dict(map(plain, x.items()))
-        if type(x) in (list, tuple):
-            return type(x)(map(plain, x))
-        if x is None or type(x) in (bool, int, float, str):
-            return x
-        raise RunError(f"env_kwargs cannot be saved with {x!r}. Use numbers, strings and lists.")
-
-    return plain(vars(args) | {"run_dir": None})
-
-
-@functools.cache
-def library_versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for name in "torch", "numpy", "gymnasium", "mujoco", "ale-py", "minigrid":
-        with suppress(ImportError):
-            versions[name] = version(name)
-    return versions
-
-
-def format_score(score: float | None) -> str:
-    return "unknown (no episode has ended)" if score is None else f"{score:.2f}"
+        write_atomically(self.folder / "result.json", json.dumps(result, indent=2).encode())
+        return result
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Whenever the process dies, the file is either all old or all new."""
-    draft = path.with_suffix(".tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Whenever the process or the machine dies, the file is either all old or all new."""
+    with path.with_suffix(".tmp").open("wb") as draft:
+        draft.write(data)
+        draft.flush()
+        os.fsync(draft.fileno())
+    os.replace(draft.name, path)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """A checkpoint of this script, in today's format."""
-    try:
-        data = io.BytesIO(path.read_bytes())
-    except OSError as error:
-        raise RunError(f"cannot read {path}: {error.strerror}. Give the folder of a run.") from None
-    try:
-        if zipfile.ZipFile(data).testzip():  # torch.load does not look at the checksums.
-            raise zipfile.BadZipFile
-        data.seek(0)
-        checkpoint = torch.load(data, map_location="cpu", weights_only=True)
-        script, saved_format = checkpoint["script"], int(checkpoint["format"])
-        if saved_format <= FORMAT and not checkpoint.keys() >= {"settings", "counters", "state"}:
-            raise KeyError
-    except Exception as error:
-        raise RunError(f"{path} is damaged or not one of ours. Use a copy, or retrain.") from error
-    if script != SCRIPT:
-        raise RunError(f"{path} was written by {script}.py. Open it with that script.")
-    if saved_format > FORMAT:
-        raise RunError(
-            f"{path} has format {saved_format}, newer than {FORMAT}. Update {SCRIPT}.py."
-        )
-    return checkpoint | {"settings": _FORMAT_1_SETTINGS | checkpoint["settings"]}
+def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    path = Path(run_dir, "checkpoint.pt").expanduser()
+    # torch.load does not look at the checksums.
+    whole = zipfile.is_zipfile(path) and not zipfile.ZipFile(path).testzip()
+    require(whole, f"{path} is missing or damaged. Give the folder of a run.")
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    script = checkpoint.get("script", "another program")
+    require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
+    require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
+    checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
+    return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
 
 
-def read_checkpoint(run_dir: str | Path, **changes: Any) -> tuple[Args, dict[str, Any]]:
-    """A run's settings, with any changes made, and its checkpoint."""
-    checkpoint = _read(Path(run_dir, "checkpoint.pt").expanduser())
-    settings = checkpoint["settings"] | changes | {"run_dir": run_dir}
-    if unknown := settings.keys() - vars(Args()):
-        raise RunError(
-            f"{SCRIPT}.py has no setting {', '.join(sorted(unknown))}. "
-            "Check the spelling, or use the copy of the script that made the run."
-        )
-    check_settings(args := Args(**settings))
-    if args.env_id == checkpoint["settings"]["env_id"]:  # Another task has options of its own.
-        args = replace(args, env_kwargs=checkpoint["settings"]["env_kwargs"] | args.env_kwargs)
+def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tuple[Args, dict]:
+    """A run's settings, with changes that must spare those in `fixed`, and its checkpoint."""
+    checkpoint = read_checkpoint(run_dir)
+    saved = checkpoint["settings"]
+    unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
+    require(not unknown, f"{FILE.name} has no setting {unknown}. Did a copy of it make the run?")
+    args = Args(**saved | changes | {"run_dir": run_dir})
+    if args.env_id == saved["env_id"]:  # Another task has options of its own.
+        args = replace(args, env_kwargs=saved["env_kwargs"] | args.env_kwargs)
+    check_settings(args)
+    for name in fixed & saved.keys():
+        require(getattr(args, name) == saved[name], f"{name} cannot change in a run.")
+    # An id can name a module, and importing that runs its code.
+    module, places = args.env_id.rpartition(":")[0], sys.path
+    if module and module not in sys.modules and "env_id" not in changes:
+        for part in module.split("."):  # Find each package on the way, and import none.
+            spec = PathFinder.find_spec(part, places)
+            parents = Path(spec.origin).resolve().parents if spec and spec.origin else []
+            inside = Path(run_dir).expanduser().resolve() in parents
+            require(not inside, f"to trust its code, add --env-id {shlex.quote(args.env_id)}")
+            places = list(spec.submodule_search_locations or []) if spec else []
+        print(f"Importing the module {module!r}, which the run names.", file=sys.stderr, flush=True)
     return args, checkpoint
-
-
-def _announce_import(env_id: str, run_dir: str | Path) -> None:
-    """An id in a checkpoint can name a module, and importing that runs its code."""
-    module, colon, _ = env_id.partition(":")
-    if not colon or module in sys.modules:
-        return
-    folder, places = Path(run_dir).expanduser().resolve(), sys.path
-    for part in module.split("."):  # Find each package on the way, and import none.
-        spec = PathFinder.find_spec(part, places)
-        if spec and spec.origin and Path(spec.origin).parent.resolve().is_relative_to(folder):
-            raise RunError(
-                f"the run would import {spec.origin}, from its own folder. "
-                f"If you trust that code, add --env-id {shlex.quote(env_id)}."
-            )
-        places = list(spec.submodule_search_locations or []) if spec else []
-    print(f"Importing the module {module!r}, which the run names.", file=sys.stderr, flush=True)
-
-
-def _refuse_changes(args: Args, checkpoint: dict[str, Any], names: Iterable[str]) -> None:
-    for name, value in vars(args).items():
-        if name in names and value != checkpoint["settings"].get(name, value):
-            raise RunError(f"--{name.replace('_', '-')} cannot change in a run. Leave it out.")
-
-
-def restore(module: nn.Module, state: dict[str, Tensor]) -> None:
-    try:
-        module.load_state_dict(state)
-    except (RuntimeError, KeyError, ValueError) as error:
-        raise RunError("the saved networks do not fit. Keep the run's spaces and sizes.") from error
 
 
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
-    args, checkpoint = read_checkpoint(run_dir, **changes)
-    free = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs", "workers"}
-    _refuse_changes(args, checkpoint, vars(args).keys() - free)
-    if "env_id" not in changes:
-        _announce_import(args.env_id, run_dir)
-    return train(args, checkpoint)
+    return train(*reopen(run_dir, changes, vars(Args()).keys() - FREE_SETTINGS))
 
 
 def load(run_dir: str | Path, **changes: Any) -> Agent:
     """The agent of a run, on the CPU, ready for agent.act(observation) or for `learn`."""
-    args, checkpoint = read_checkpoint(run_dir, **changes)
-    _refuse_changes(args, checkpoint, ["activation", "hidden_size", "norm_obs", "num_agents"])
-    if "env_id" not in changes:
-        _announce_import(args.env_id, run_dir)
-    agent = _build_agent(args)
-    restore(agent, checkpoint["state"]["agent"])
-    vars(agent).update(masked=False)  # For programs that open ppo_discrete.py's agents too.
-    if args.agent == checkpoint["settings"]["agent"]:  # Another member acts otherwise.
-        _check_probes(agent, checkpoint)
-    return agent.eval()
+    return make_agent(*reopen(run_dir, changes, AGENT_SETTINGS))
 
 
 def evaluate(
-    run_dir: str | Path,
-    episodes: int = 10,
-    video: str | Path | None = None,
-    sample: bool = False,
-    **changes: Any,
+    run_dir: str | Path, episodes: int = 10, video: Any = None, sample: bool = False, **changes: Any
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    if not isinstance(episodes, Integral) or episodes < 1:
-        raise RunError(f"--episodes must be a whole number from 1 up, not {episodes!r}.")
-    gif = Path(video).expanduser() if video else None
-    if gif and (gif.suffix.lower() != ".gif" or gif.is_dir() or not gif.parent.is_dir()):
-        raise RunError(f"--video must name a .gif file in a folder that exists, not {video}.")
-    args, _ = read_checkpoint(run_dir, **changes)
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with ExitStack() as stack, torch.random.fork_rng(gpus):
-        # The caller gets its random state and its threads back.
-        stack.callback(np.random.set_state, np.random.get_state())
+    require(episodes >= 1, f"--episodes must be 1 or more, not {episodes}.")
+    require(not video or str(video).lower().endswith(".gif"), "--video must name a .gif file.")
+    args, checkpoint = reopen(run_dir, changes, AGENT_SETTINGS)
+    with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.is_initialized())):
+        stack.callback(np.random.set_state, np.random.get_state())  # The caller gets these back.
         stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        agent = load(run_dir, **changes)
-        torch.set_num_threads(args.threads)
+        agent = make_agent(args, checkpoint)
         seed_everything(args.seed)
-        env = stack.enter_context(make_evaluation_env(args, render=bool(gif)))
-        returns = [_play(agent, env, sample, args.seed, gif)]
-        returns += [_play(agent, env, sample, None, None) for _ in range(episodes - 1)]
-    return returns
+        env = stack.enter_context(closing(make_env(args, render=bool(video))))
+        first = play(agent, env, sample, args.seed)
+        returns = [sum(film(first, env, Path(video).expanduser()) if video else first)]
+        return returns + [sum(play(agent, env, sample)) for _ in range(episodes - 1)]
 
 
-def _play(agent: Agent, env: gym.Env, sample: bool, seed: int | None, gif: Path | None) -> float:
-    """The raw return of one episode."""
+def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Iterator[float]:
+    """Play one episode. It yields 0 after the reset, and each step's reward after that step."""
     obs, info = env.reset(seed=seed)
-    film = Film(env, gif) if gif else None
-    score, steps, terminated, truncated = 0.0, 0, False, False
-    while not (terminated or truncated):
-        obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
-        check_finite("reward", np.asarray(reward))
-        score, steps = score + float(reward), steps + 1
-        if film:
-            film.shoot()
-    if steps == 10_000 and not terminated:
-        _say_once(agent, "Cut at 10,000 steps. For more, give --env-kwargs max_episode_steps=N.")
-    _see(agent, obs)  # Nothing acts on the last observation, but a fault in it is still a fault.
-    if film:
-        film.save()
-    return score
+    yield 0.0
+    # With no time limit, an agent that goes round in circles would never be done.
+    for _ in range((env.spec and env.spec.max_episode_steps) or 10_000):
+        action = agent.act(obs, info, sample)
+        if not isinstance(env, gym.Env):  # It is a batched simulator with one copy.
+            action = as_given(np.array([action]), obs)
+        obs, reward, terminated, truncated, info = env.step(action)
+        yield numbers(reward, (), "reward").item()
+        if terminated or truncated:
+            flatten(agent.space, obs)  # Nothing acts on it, but a fault in it is still a fault.
+            return
+    print("Cut at 10,000 steps. For more, give --env-kwargs max_episode_steps=N.")
 
 
-def make_evaluation_env(args: Args, render: bool) -> gym.Env:
-    env = make_env(args)
-    if render:
-        env.close()
-        if "rgb_array" not in env.metadata.get("render_modes", []):
-            raise RunError(f"--video needs the render mode rgb_array. Add it to {args.env_id}.")
-        # Gymnasium's own MuJoCo camera stands still, and a good runner leaves the picture.
-        stock = type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco")
-        chosen = {"camera_id", "camera_name"} & args.env_kwargs.keys()
-        camera = {"camera_name": "track"} if stock and not chosen else {}
-        env = make_env(args, render_mode="rgb_array", **camera)
-    if env.spec and env.spec.max_episode_steps is None:
-        # With no time limit, an agent that goes round in circles would never be done.
-        env = gym.wrappers.TimeLimit(env, max_episode_steps=10_000)
-    return FlatEnv(env, features=None)
-
-
-class Film:
-    """A GIF of up to 2000 frames, at the environment's own pace."""
-
-    def __init__(self, env: gym.Env, path: str | Path) -> None:
-        self.env, self.path, self.steps = env, path, 0
-        fps = env.metadata.get("render_fps") or 30
-        self.stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
-        self.milliseconds = round(1000 * self.stride / fps, -1)
-        self.frames: list[Image.Image] = []
-        self.shoot()
-
-    def shoot(self) -> None:
-        if self.steps % self.stride == 0 and len(self.frames) < 2000:
+def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
+    """Pass an episode's rewards on, and save up to 2000 of its frames as a GIF."""
+    fps, frames = env.metadata.get("render_fps") or 30, []
+    stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
+    for step, reward in enumerate(rewards):
+        if step % stride == 0 and step < 2000 * stride:
             try:
-                self.frames.append(Image.fromarray(np.asarray(self.env.render())).quantize())
+                frames.append(Image.fromarray(np.squeeze(env.render())).quantize())
             except Exception as error:
-                raise RunError(
-                    f"cannot render rgb_array frames for --video: {error!r}\n"
-                    "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-                ) from error
-        self.steps += 1
-
-    def save(self) -> None:
-        first, *rest = self.frames
-        options = {"save_all": True, "append_images": rest, "duration": self.milliseconds}
-        try:
-            first.save(self.path, "GIF", loop=0, **options)
-        except OSError as error:
-            raise RunError(f"cannot write the video: {error}. Pick another --video.") from None
+                remedy = "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+                raise RunError(f"cannot render an rgb_array: {error!r}\n{remedy}") from error
+        yield reward
+    pace = round(1000 * stride / fps, -1)
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=pace, loop=0)
 
 
-def parse_env_kwargs(words: list[Any]) -> dict[str, Any]:
-    """Read `key=value` or `key value` pairs, from a list of words or from several such lists."""
-    kwargs, rest = {}, tree_leaves(words)
-    while rest:
-        key, equals, text = (word := rest.pop(0)).partition("=")
-        text = text if equals or not rest else rest.pop(0)
-        if not key.isidentifier() or not (equals or text) or (rest and text[1:].endswith(",")):
-            raise RunError(f"--env-kwargs takes key=value pairs with no commas, not {word}")
-        try:
-            tree = ast.parse(text, mode="eval").body
-            if text.count("#") > ast.unparse(tree).count("#"):  # Python saw a comment.
-                raise ValueError
-            value = literal(tree)
-            # Python reads some letters as others, and finds kinds of value that were not meant.
-            as_typed = isinstance(tree, ast.Name) and isinstance(value, str)
-            kwargs[key] = text if as_typed or value is ... or type(value) is complex else value
-        except (SyntaxError, TypeError, ValueError):
-            if re.match(r"[\[({]|[^\s=]*[,; ] *\w+=", text):
-                raise RunError(
-                    f"--env-kwargs cannot read {key}={text}. Part the pairs with spaces alone. "
-                    "Put a list in quotes, and text in two pairs of them."
-                ) from None
+def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
+    """Read `key=value` or `key value` pairs. A value is a Python literal, or else text."""
+    kwargs, rest = {}, iter(words)
+    names = {"true": "True", "false": "False", "none": "None", "null": "None", "inf": "1e999"}
+    for word in rest:
+        key, equals, text = word.partition("=")
+        text = text if equals else next(rest, "")
+        require(key.isidentifier() and (equals or text), f"--env-kwargs needs key=value: {word}")
+        try:  # In brackets, so that a # starts no comment, and a comma makes no tuple.
+            [kwargs[key]] = ast.literal_eval(f"[{names.get(text.lower(), text)}]")
+        except (SyntaxError, ValueError):
+            # As text, "no" would count as true, and a list or a second pair would be lost.
+            unclear = re.search(r"(?i)^(n|no|off|disabled?)$|^[\[({]|[,;]| \w+=", text)
+            remedy = f"Give true, false, a Python literal, or text as \"{key}='...'\"."
+            require(not unclear, f"--env-kwargs cannot read {key}={text}. {remedy}")
             kwargs[key] = text
     return kwargs
-
-
-def literal(tree: ast.expr) -> Any:
-    """A Python literal, in which bare words are text, except for true, false and the like."""
-    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
-
-    class Words(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.Constant:
-            return ast.Constant(words.get(node.id.lower(), node.id))
-
-    return ast.literal_eval(Words().visit(tree))
-
-
-def _refuse_text_for_a_switch(args: Args, key: str) -> None:
-    """To Python, the text "no" is true. For an option that takes text, it is just text."""
-    with closing(make_env(args)) as env:
-        maker = env.spec.entry_point if env.spec else None
-        options = inspect.signature(maker if callable(maker) else type(env.unwrapped)).parameters
-    if key in options and isinstance(options[key].default, bool):
-        raise RunError(f"--env-kwargs {key} is a switch. Give it true or false.")
-    print(f"--env-kwargs {key} counts as true. If it is a switch, give it false.")
 
 
 @dataclass(frozen=True)
@@ -2144,74 +1255,39 @@ class Command:
     sample: bool = False  # With --evaluate: draw actions as in training, not the likeliest.
 
 
-def run_command() -> None:
-    examples = [line.strip() for line in (__doc__ or "").splitlines() if "    python " in line]
-    everyday = "Everyday flags: --env-id --total-timesteps --seed --run-dir --resume --evaluate"
-    parse = functools.partial(tyro.cli, Command, description="\n\n".join([*examples, everyday]))
-    command = parse()
-    if command.resume and command.evaluate:
-        raise RunError("--resume and --evaluate do not go together. Run one, then the other.")
-    if command.video and not command.evaluate:
-        raise RunError("--video needs --evaluate DIR. Train first, then film the run.")
-    saved = Args(env_id=command.args.env_id)
+def run_command(command: Command) -> None:
+    require(not (command.resume and command.evaluate), "give --resume or --evaluate, not both.")
+    require(command.evaluate or not command.video, "--video needs --evaluate.")
     if folder := command.resume or command.evaluate:
-        if command.args.run_dir and Path(command.args.run_dir) != folder:
-            raise RunError(f"the run stays in {folder}. Leave --run-dir out.")
-        # Read the flags again, now with the run's settings as their defaults. An id that stays
-        # empty was not typed.
-        saved, _ = read_checkpoint(folder)
-        command = parse(default=Command(replace(saved, env_id="", env_kwargs={})))
-    typed = parse_env_kwargs(command.env_kwargs)
-    args = replace(command.args, env_kwargs=saved.env_kwargs | typed)
-    noes = re.compile(r"\W*(n|no|nope|off|disabled?|f|false|0)\W*", re.IGNORECASE)
-    for key in (key for key, x in typed.items() if x and noes.fullmatch(str(x))):
-        if folder and not args.env_id:
-            _announce_import(saved.env_id, folder)
-        _refuse_text_for_a_switch(replace(args, env_id=args.env_id or saved.env_id), key)
+        stays = Path(command.args.run_dir or folder) == folder
+        require(stays, f"the run stays in {folder}. Leave --run-dir out.")
+        # Read the flags again, with the run's settings as defaults. An empty id was not typed.
+        saved, _ = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
+        command = tyro.cli(Command, default=Command(saved))
+    args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
-
     if command.evaluate:
-        scores = evaluate(
-            command.evaluate, command.episodes, command.video, command.sample, **changes
-        )
+        options = command.episodes, command.video, command.sample
+        scores = evaluate(command.evaluate, *options, **changes)
         print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
         return
     _, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
-    print(f"Mean return of the last 100 episodes: {format_score(result['reward_100'])}")
-    print(f"Mean return in the run's last tenth: {format_score(result['reward_last_tenth'])}")
+    if (score := result["reward_last_tenth"]) is not None:
+        print(f"Mean return in the run's last tenth: {score:.5g}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    watch = [*launcher, "--evaluate", result["run_dir"], "--video", "agent.gif"]
-    print("Watch it:", shlex.join(watch))
+    print("Test it:", shlex.join([*launcher, "--evaluate", result["run_dir"]]))
 
 
 def main() -> None:
     sys.path.append(os.getcwd())  # So that an installed command finds my_module:MyEnv-v0 too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cluster's stop is a Ctrl-C.
     try:
-        run_command()
-    except RunError as error:
+        run_command(tyro.cli(Command))
+    except (RunError, gym.error.Error) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)
         sys.exit(130)
-
-
-# ---- Released names that the script itself no longer uses ----------------------------------------
-
-
-def make_envs(args: Args, wrap: Callable[[gym.Env], gym.Env]) -> VectorEnv:
-    """N wrapped environments that step together, and restart by themselves. See `vectorise`."""
-    trainer = os.getpid()
-
-    def make(seed: int) -> gym.Env:
-        if os.getpid() != trainer:
-            _become_worker(seed)
-        return wrap(make_env(args))
-
-    makers = [functools.partial(make, random.getrandbits(31)) for _ in range(args.num_envs)]
-    vector_env = AsyncVectorEnv if args.async_envs else SyncVectorEnv
-    return vector_env(makers, autoreset_mode="SameStep")
 
 
 if __name__ == "__main__":
