@@ -81,7 +81,7 @@ def _name(case: _Case) -> str:
 
 
 def _scores(runs: Any) -> np.ndarray:
-    return np.array([run.result["reward_last_tenth"] for run in runs])
+    return np.array([run.score().value for run in runs])
 
 
 def main(seeds: tuple[int, ...] = (1, 2, 3), runs: Path = Path("runs/advice")) -> None:

@@ -119,9 +119,7 @@ def _cell(methods: dict[str, list[Summary]], name: str, base: str) -> str:
     """A method's score on a task, with an arrow if it is better or worse than the baseline's."""
     if name not in methods:
         return ""
-    side = (
-        better_side(*scores_of([methods[name], methods[base]], True)[1]) if base in methods else 0
-    )
+    side = base in methods and better_side(scores_of(methods[name]), scores_of(methods[base]))
     return last_tenth(methods[name]) + {1: " ↑", 0: "", -1: " ↓"}[side]
 
 
@@ -203,9 +201,7 @@ def _against_the_first(groups: Groups) -> str:
     lines = []
     for task, methods in groups.items():
         base, *others = methods
-        lines += [
-            f"- On {task}, {verdict(x, methods[x], base, methods[base], True)}" for x in others
-        ]
+        lines += [f"- On {task}, {verdict(x, methods[x], base, methods[base])}" for x in others]
     return "\n".join(lines)
 
 

@@ -226,18 +226,14 @@ def _describe(choice: _Choice) -> str:
 # ---- From the runs to a verdict ------------------------------------------------------------------
 
 
-def verdict(
-    name: str, runs: list[Summary], base: str, base_runs: list[Summary], by_last_tenth: bool = False
-) -> str:
+def verdict(name: str, runs: list[Summary], base: str, base_runs: list[Summary]) -> str:
     """A method against a baseline, by Welch's 95% interval for the difference of their means."""
-    both = [runs, base_runs]
-    by_last_tenth, (new, old) = report.scores_of(both, by_last_tenth or report.has_team(both))
-    metric = "the last tenth's return" if by_last_tenth else "`reward_100`"
+    new, old = report.scores_of(runs), report.scores_of(base_runs)
     name, base = verbatim(name), verbatim(base)
-    scores = f"{metric} is {number(new.mean())} against {number(old.mean())}"
+    scores = f"the last tenth's return is {number(new.mean())} against {number(old.mean())}"
     seeds = f"{len(new)} and {len(old)} seeds"
     if min(len(new), len(old)) < 2:
-        return f"{name} against {base}: too close to tell from {seeds}. Each needs two. {scores}."
+        return f"{name} against {base}: too close to tell from {seeds} (each needs two): {scores}."
     if np.array_equal(new, old):
         return f"{name} against {base}: too close to tell. Every seed scored the same: {scores}."
     gain, margin = new.mean() - old.mean(), report.welch_margin([new, old], [1, -1])
@@ -246,7 +242,7 @@ def verdict(
         f"(95% interval, {seeds})."
     )
     if not report.better_side(new, old):
-        return f"{name} against {base}: too close to tell. {evidence}"
+        return f"{name} against {base}: too close to tell: {evidence}"
     return f"{name} is {'better' if gain > 0 else 'worse'} than {base}: {evidence}"
 
 

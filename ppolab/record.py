@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 
 from ppolab.scripts import ROOT, SCRIPTS, flags, older_settings
-from ppolab.summaries import RETURN, is_result, read_curves, read_json
+from ppolab.summaries import RETURN, Score, is_result, read_curves, read_json, score, thinned
 from ppolab.text import one_line
 
 
@@ -44,6 +44,10 @@ class Record:
                 return False
         except OSError as error:
             return isinstance(error, filelock.Timeout)
+
+    def score(self) -> Score:
+        curve = thinned(self.curves.get(RETURN, np.empty((0, 2))), self.steps)
+        return score(self.result | {"steps": self.steps, "curves": {RETURN: curve}})
 
     def values(self, tag: str, start: float = 0, end: float = 1) -> np.ndarray:
         """A curve's values between two shares of the steps so far."""

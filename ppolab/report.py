@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ppolab.scripts import older_settings
-from ppolab.summaries import INCIDENTAL, RETURN, find_runs, flaw_in
+from ppolab.summaries import FROM_CURVE, FROM_RECENT, INCIDENTAL, RETURN, find_runs, flaw_in, score
 from ppolab.text import markdown, number, one_line, verbatim
 
 try:
@@ -28,6 +28,7 @@ except ModuleNotFoundError as error:
 
 Summary = dict[str, Any]
 Groups = dict[str, dict[str, list[Summary]]]  # Task, then method, then one summary for each seed.
+_MARKS = {FROM_CURVE: "*", FROM_RECENT: "**"}
 
 
 def _differences(all_values: list[dict[str, Any]]) -> list[dict[str, str]]:
@@ -104,38 +105,15 @@ def mean(runs: list[Summary], metric: str) -> float:
     return float(np.mean([run[metric] for run in runs]))
 
 
-def _ends(runs: list[Summary]) -> np.ndarray | None:
-    """Each run's mean return over its last tenth, unless one of them has no episode there."""
-    ends = [
-        [value for step, value in run["curves"].get(RETURN, []) if step > 0.9 * run["steps"]]
-        for run in runs
-    ]
-    return np.array([np.mean(end) for end in ends]) if all(ends) else None
+def scores_of(runs: list[Summary]) -> np.ndarray:
+    return np.array([score(run).value for run in runs], float)
 
 
 def last_tenth(runs: list[Summary]) -> str:
-    """The return curve's mean over the last tenth of the steps, and its range over the seeds.
-
-    One agent of a team needs far more of the run for 100 episodes than a lone agent does, so
-    `reward_100` lags. This covers the same stretch for all, and every agent of a team.
-    """
-    if (means := _ends(runs)) is None:
-        return "no episode"
-    spread = f" ({number(means.min())} to {number(means.max())})" if len(runs) > 1 else ""
-    return number(means.mean()) + spread
-
-
-def scores_of(methods: list[list[Summary]], by_last_tenth: bool) -> tuple[bool, list[np.ndarray]]:
-    """Whether the last tenth is used, which needs an episode in it, and each method's scores."""
-    ends = [x for runs in methods if (x := _ends(runs)) is not None] if by_last_tenth else []
-    if len(ends) == len(methods):
-        return True, ends
-    return False, [np.array([run["reward_100"] for run in runs], float) for runs in methods]
-
-
-def has_team(methods: list[list[Summary]]) -> bool:
-    """A team's `reward_100` is its best agent's, and lags, so it is no score to compare by."""
-    return any(len(run.get("agents", ())) > 1 for runs in methods for run in runs)
+    """The mean score, and its range over the seeds."""
+    scores = scores_of(runs)
+    spread = f" ({number(scores.min())} to {number(scores.max())})" if len(runs) > 1 else ""
+    return number(scores.mean()) + spread
 
 
 def _over_all(run: Summary) -> float:
@@ -146,24 +124,33 @@ def _over_all(run: Summary) -> float:
     return sum(x["reward_all"] * x["episodes"] for x in played) / sum(x["episodes"] for x in played)
 
 
+def _marked(run: Summary) -> str:
+    """A run's score, with a mark if something stands in for it, and its seed."""
+    value, stand_in = score(run)
+    return f"{number(value)}{_MARKS.get(stand_in or '', '')} ({run['settings'].get('seed', '?')})"
+
+
 def score_table(groups: Groups) -> str:
-    rows = []
+    rows, stand_ins = [], set()
     for task, methods in groups.items():
         for method, runs in methods.items():
             steps = ", ".join(dict.fromkeys(f"{run['steps']:,}" for run in runs))
-            seeds = ", ".join(
-                f"{number(r['reward_100'])} ({r['settings'].get('seed', '?')})" for r in runs
-            )
+            scores = number(scores_of(runs).mean()), ", ".join(map(_marked, runs))
             recent = number(mean(runs, "reward_100"))
             if all(run.get("mean_reward_100") is not None for run in runs):
                 recent += f" (team {number(mean(runs, 'mean_reward_100'))})"
             overall = number(mean(runs, "reward_all"))
-            if has_team([runs]):
+            if any(len(run.get("agents", ())) > 1 for run in runs):
                 overall += f" (team {number(np.mean([_over_all(run) for run in runs]).item())})"
-            names = verbatim(task), verbatim(method)
-            rows.append([*names, steps, recent, seeds, overall, last_tenth(runs)])
-    scores = ["`reward_100`", "Each (seed)", "`reward_all`", "Last tenth"]
-    return markdown(["Task", "Method", "Steps", *scores], rows)
+            rows.append([verbatim(task), verbatim(method), steps, *scores, recent, overall])
+            stand_ins |= {score(run).stand_in for run in runs}
+    header = ["Task", "Method", "Steps", "Last tenth", "Each (seed)", "`reward_100`"]
+    notes = [
+        f"`{mark}` marks a run that recorded no `reward_last_tenth`. Its score is {stand_in}."
+        for stand_in, mark in _MARKS.items()
+        if stand_in in stand_ins
+    ]
+    return "\n\n".join([markdown([*header, "`reward_all`"], rows), *notes])
 
 
 def interquartile_mean(*tasks: np.ndarray) -> float:
@@ -223,8 +210,7 @@ def comparison_table(groups: Groups) -> str:
         return ""
 
     cells = [task[name] for task in shared for name in names]
-    by_last_tenth, scores = scores_of(cells, has_team(cells))
-    metric = "the last tenth's return" if by_last_tenth else "`reward_100`"
+    scores = [scores_of(runs) for runs in cells]
     over_all = [np.array([_over_all(run) for run in runs]) for runs in cells]
 
     def wins(i: int, values: list[np.ndarray]) -> str:
@@ -240,10 +226,10 @@ def comparison_table(groups: Groups) -> str:
         tasks = [scaled(i, first) for first in range(0, len(cells), len(names))]
         won = wins(i, scores), wins(i, over_all)
         rows.append([verbatim(name), *won, f"{interquartile_mean(*tasks):.2f}", interval(tasks)])
-    header = ["Method", f"Won on {metric}", "Won on `reward_all`", "IQM", "95% interval"]
+    header = ["Method", "Won on the last tenth", "Won on `reward_all`", "IQM", "95% interval"]
     return (
-        f"Tasks that all methods have run: {len(shared)}. IQM is the interquartile mean of "
-        f"{metric}, with each task's worst run scaled to 0 and its best to 1.\n\n"
+        f"Tasks that all methods have run: {len(shared)}. IQM is the interquartile mean of the "
+        "last tenth's return, with each task's worst run scaled to 0 and its best to 1.\n\n"
         + markdown(header, rows)
     )
 

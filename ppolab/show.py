@@ -18,21 +18,16 @@ from ppolab.text import number, one_line
 
 
 def _scores(run: Record) -> list[str]:
-    returns, lines = run.values(RETURN), []
+    returns, (end, stand_in), lines = run.values(RETURN), run.score(), []
     if len(returns):
-        # In a run of few episodes, a tenth may hold none.
-        few = run.settings.get("num_envs", 1)
-        first, last = run.values(RETURN, 0, 0.1), run.values(RETURN, 0.9, 1)
-        start, end = (
-            (first if len(first) else returns[:few]),
-            (last if len(last) else returns[-few:]),
-        )
-        stored = None if run.live else run.result.get("reward_last_tenth")
-        lines.append(
-            f"The return went from {number(start.mean())} to {number(stored or end.mean())}."
-        )
-    elif run.result["reward_100"] is not None:
-        lines.append(f"The last 100 episodes have a mean of {number(run.result['reward_100'])}.")
+        first = run.values(RETURN, 0, 0.1)  # In a run of few episodes, it may hold none.
+        start = number((first if len(first) else returns[: run.settings.get("num_envs", 1)]).mean())
+        moved = f"began at {start}" if np.isnan(end) else f"went from {start} to {number(end)}"
+        lines.append(f"The return {moved}.")
+    elif not np.isnan(end):
+        lines.append(f"The return ended at {number(end)}.")
+    if stand_in and not np.isnan(end):
+        lines.append(f"The run has recorded no reward_last_tenth, so the end is {stand_in}.")
     if len(tests := run.values("test/return")):
         lines.append(f"The best test had {number(tests.max())}, and the last {number(tests[-1])}.")
     return lines

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -34,7 +34,7 @@ def is_result(content: Any) -> bool:
             "reward_100": int() | float() | None,
             "reward_all": int() | float() | None,
         }:
-            return True
+            return isinstance(content.get("reward_last_tenth"), int | float | None)
     return False
 
 
@@ -136,11 +136,34 @@ def find_runs(folders: list[Path]) -> tuple[dict[Path, dict[str, Any]], list[str
     return found, notes
 
 
+class Score(NamedTuple):
+    value: float
+    stand_in: str | None = None  # What gave the value, for a run that recorded no score.
+
+
+FROM_CURVE, FROM_RECENT = "an estimate from its curve", "the mean of its last 100 episodes"
+
+
+def score(run: dict[str, Any]) -> Score:
+    """A run's one score: the mean return in its last tenth, over all the agents of a team.
+
+    The run counts that itself. Its curve only serves an older run, since a point can stand for
+    one episode or for a thousand, and a log can be cut short.
+    """
+    if (own := run.get("reward_last_tenth")) is not None:
+        return Score(own)
+    curve = run.get("curves", {}).get(RETURN, [])
+    if end := [value for step, value in curve if step > 0.9 * run["steps"]]:
+        return Score(float(np.mean(end)), FROM_CURVE)
+    recent = run.get("mean_reward_100", run["reward_100"])  # A team's other is its best agent's.
+    return Score(math.nan if recent is None else recent, FROM_RECENT)
+
+
 def flaw_in(run: dict[str, Any]) -> str | None:
     """Why a run has no score to show, if it has none."""
     if run["reward_100"] is None or run["reward_all"] is None:
         return "no episode ended"
-    return None if math.isfinite(run["reward_100"]) else "its score is not finite"
+    return None if math.isfinite(score(run).value) else "its score is not finite"
 
 
 def find_summaries(folder: Path) -> list[dict[str, Any]]:

@@ -13,7 +13,6 @@ import ppo_discrete
 from benchmarks.studies import flags
 from helpers import ROOT, run_python, tiny
 from ppolab import compare
-from ppolab.summaries import RETURN
 
 # A trainer that needs no torch. It scores LEVEL + --bonus + --seed, and notes each launch.
 STUB = """
@@ -33,7 +32,8 @@ with open("launches", "a") as file:
 score = LEVEL + args.bonus + args.seed
 kwargs = dict(pair.split("=") for pair in args.env_kwargs)
 settings = dict(env_id=args.env_id, seed=args.seed, env_kwargs=kwargs)
-result = dict(script="stub", steps=9, finished=True, reward_100=score, reward_all=score)
+result = dict(script="stub", steps=9, finished=True, reward_100=50, reward_all=score)
+result["reward_last_tenth"] = score
 args.run_dir.mkdir(parents=True, exist_ok=True)
 (args.run_dir / "result.json").write_text(json.dumps(result | dict(settings=settings)))
 """
@@ -63,7 +63,7 @@ def test_verdicts_worked_values():
     shutil.copy("base.py", "same.py")
     text = run("base.py good.py near.py bad.py same.py")
     # Seeds 1, 2 and 3 have a variance of 1, so the margin is 2.776 * sqrt(2 / 3) = 2.27.
-    assert "good is better than base: `reward_100` is 12.0 against 2.00" in text
+    assert "good is better than base: the last tenth's return is 12.0 against 2.00" in text
     assert "the difference is 7.73 to 12.3 (95% interval, 3 and 3 seeds)" in text
     assert "near against base: too close to tell" in text and "bad is worse than base" in text
     assert "same against base: too close to tell. Every seed scored the same" in text
@@ -74,19 +74,18 @@ def test_equal_methods_get_a_winner_one_time_in_twenty_at_most():
     rng = np.random.default_rng(0)
 
     def runs(spread):
-        return [{"reward_100": score} for score in rng.normal(5, spread, 3)]
+        return [{"reward_last_tenth": score} for score in rng.normal(5, spread, 3)]
 
     said = [compare.verdict("a", runs(1), "b", runs(2)) for _ in range(1000)]
     assert 0.02 < np.mean(["too close" not in verdict for verdict in said]) < 0.06
 
 
-def test_teams_are_judged_on_the_last_tenth():
-    def runs(recent, last, **team):
-        curves = [{RETURN: [[100, last + i]]} for i in range(3)]
-        return [{"reward_100": recent, "steps": 100, "curves": x} | team for x in curves]
-
-    verdict = compare.verdict("team", runs(1, 50, agents=[{}, {}]), "lone", runs(9, 10))
-    assert verdict.startswith("team is better than lone: the last tenth's return is 51.0")
+def test_an_older_script_is_judged_by_what_it_has_and_the_table_says_so():
+    stub("new.py", 10), stub("old.py")
+    Path("old.py").write_text(Path("old.py").read_text().replace("reward_last_tenth", "other"))
+    text = run("old.py new.py --seeds 1 2")
+    assert "new is worse than old: the last tenth's return is 11.5 against 50.0" in text
+    assert "| 50.0** (1), 50.0** (2) |" in text and "`**` marks a run" in text
 
 
 def test_each_verdict_is_on_one_change_and_one_task():

@@ -112,6 +112,13 @@ def test_the_manual_explains_every_sign():
     assert signs == rows and signs >= {x[0] for x in WARNINGS}
 
 
+def test_an_older_runs_score_is_called_an_estimate_and_is_the_reports(ppolab):
+    made_up({RETURN: 100 * X**4})
+    said = ppolab("show", "run")[1]
+    end = re.search(r"went from \S+ to (\S+)\.\n", said)[1]
+    assert "an estimate from its curve" in said and f"| {end}* " in ppolab("report", "run")[1]
+
+
 def test_a_live_run_is_not_told_that_it_ended_too_soon(ppolab):
     made_up({RETURN: 100 * X + NOISE}, finished=False)
     with filelock.FileLock("run/.lock"):

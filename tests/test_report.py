@@ -25,6 +25,7 @@ def store(path, score, seed=1, settings=None, **changes):
         "script": "ppo_discrete",
         "steps": 100,
         "finished": True,
+        "reward_last_tenth": score,
         "reward_100": score,
         "reward_all": score,
         "settings": {"env_id": "Task-v0", "env_kwargs": {}, "seed": seed} | (settings or {}),
@@ -67,19 +68,47 @@ def test_a_users_own_runs():
     assert np.array(Image.open("report/curves.png")).std() > 5
 
 
-def test_the_last_tenth_worked_values():
-    def run(*points):
-        return {"steps": 1000, "curves": {RETURN: points}}
+@pytest.mark.parametrize(
+    ("changes", "cell"),
+    [
+        ({"reward_last_tenth": 8}, "8.00"),
+        ({"reward_last_tenth": 0}, "0.00"),
+        ({"reward_last_tenth": 8, "curves": {}}, "8.00"),
+        ({}, "3.00*"),
+        ({"curves": {RETURN: [[50, 9]]}}, "1.00**"),
+        ({"curves": {}, "mean_reward_100": 0.5}, "0.50**"),
+    ],
+)
+def test_the_score_is_the_runs_own_and_a_stand_in_is_marked(changes, cell):
+    curves = {RETURN: [[50, 0], [90, 1], [95, 2], [100, 4]]}
+    store("a", 1, **{"reward_last_tenth": None, "curves": curves} | changes)
+    text = page()
+    assert rows(text)[0][3:5] == [cell.strip("*"), f"{cell} (1)"]
+    assert ("marks a run" in text) == ("*" in cell)
 
-    rising, flat = run([500, 0], [900, 1], [950, 2], [1000, 4]), run([1000, 7])
-    assert report.last_tenth([rising]) == "3.00"
-    assert report.last_tenth([rising, flat]) == "5.00 (3.00 to 7.00)"
-    assert report.last_tenth([rising, run([500, 9])]) == "no episode"
+
+@pytest.mark.parametrize("script", [ppo_discrete, dice_ppo], ids=["lone", "team"])
+def test_report_and_show_agree_with_a_run_of_many_copies_whose_log_is_cut(script, ppolab):
+    sizes = {"num_envs": 128, "num_steps": 16, "total_timesteps": 128 * 64}
+    result = train(script, env_id="CartPole-v1", env_kwargs={}, run_dir="runs/a", **sizes)
+    own = report.number(result["reward_last_tenth"])
+    assert own != report.number(result["reward_100"])
+    (log,) = Path("runs/a").glob("events.*")
+    for share in 1, 0.9, 0:
+        log.write_bytes(log.read_bytes()[: int(share * log.stat().st_size)])
+        assert rows(page())[0][3] == own
+        assert re.search(f"The return .* {own}\\.\n", ppolab("show", "runs/a")[1])
+
+
+def test_the_stored_agents_have_their_scores():
+    results = [json.loads(x.read_text()) for x in ROOT.glob("agents/*/result.json")]
+    expected = sorted(report.number(x["reward_last_tenth"]) for x in results)
+    assert expected and sorted(row[3] for row in rows(page(ROOT / "agents"))) == expected
 
 
 def test_wins_and_interquartile_mean_worked_values():
     def runs(*scores):
-        return [{"reward_100": score, "reward_all": -score} for score in scores]
+        return [{"reward_last_tenth": score, "reward_all": -score} for score in scores]
 
     groups = {
         "first": {"a": runs(6, 10), "b": runs(0, 2)},
@@ -97,14 +126,13 @@ def test_wins_and_interquartile_mean_worked_values():
 
 def test_a_team_is_ranked_by_the_last_tenth_and_by_all_its_agents():
     def run(best, end, **more):
-        curves = {RETURN: [[100, end]]}
-        return {"reward_100": best, "reward_all": best, "steps": 100, "curves": curves} | more
+        return {"reward_100": best, "reward_all": best, "reward_last_tenth": end} | more
 
     agents = [{"reward_all": 6, "episodes": 1}, {"reward_all": 2, "episodes": 3}]
     table = report.comparison_table(
         {"a": {"team": [run(6, 9, agents=agents)], "lone": [run(7, 8)]}}
     )
-    assert "Won on the last tenth's return" in table and "| team | 1 | 0 | 1.00 |" in table
+    assert "| team | 1 | 0 | 1.00 |" in table
     table = report.comparison_table(
         {"a": {"team": [run(6, 1, agents=agents)], "lone": [run(4, 8)]}}
     )
