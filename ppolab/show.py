@@ -12,8 +12,8 @@ import numpy as np
 from ppolab.advice import findings
 from ppolab.picture import draw
 from ppolab.record import Record
-from ppolab.scripts import own_command, run_folder
-from ppolab.summaries import RETURN
+from ppolab.scripts import flags, own_command, run_folder
+from ppolab.summaries import RETURN, read_json
 from ppolab.text import number, one_line
 
 
@@ -50,12 +50,16 @@ def _advice(run: Record) -> list[str]:
 
 
 def _resume(run: Record) -> str:
-    """The command that goes on with a run, and with any tests of it."""
+    """The command that goes on with a run, and with any tests of it as they were."""
     words = ["--resume", str(run.folder)]
-    if "test/return" not in run.curves:
+    if isinstance(tests := read_json(run.folder / "tests.json"), dict):
+        options = {name: tests.get(name) for name in ("test_every", "episodes", "stop_at")}
+    elif "test/return" in run.curves:  # An older run, whose curve tells only how often it tested.
+        options = {"test_every": round(np.diff(run.curves["test/return"][:, 0], prepend=0).mean())}
+    else:
         return one_line(shlex.join([*run.launcher(), *words]))
-    every = f"{np.diff(run.curves['test/return'][:, 0], prepend=0).mean():.0f}"
-    return own_command("train", str(run.script_file()), "--test-every", every, "--", *words)
+    given = flags({name: str(x).removesuffix(".0") for name, x in options.items() if x is not None})
+    return own_command("train", str(run.script_file()), *given, "--", *words)
 
 
 def main(run: Path, /) -> None:

@@ -1,5 +1,6 @@
 """`ppolab show`: its picture, and each rule of its advice on curves that are made to order."""
 
+import functools
 import json
 import re
 import shlex
@@ -16,6 +17,7 @@ import ppo_continuous
 import ppo_discrete
 from helpers import ALL, ROOT, each, train
 from ppolab import advice
+from ppolab import train as lab_train
 from ppolab.record import Record
 
 X = np.arange(1, 101) / 100
@@ -127,6 +129,28 @@ def test_a_live_run_is_not_told_that_it_ended_too_soon(ppolab):
     assert "ppo_continuous.py --resume run" in ppolab("show", "run")[1]
 
 
+@pytest.mark.parametrize("curves", [{}, {"test/return": X}], ids=["no test yet", "tested"])
+@pytest.mark.parametrize("typed", [(2500.0, 3, None), (None, 50, 0.0), (1e4, 10, -1.234567e-5)])
+def test_the_resume_command_tests_as_the_run_did(curves, typed, ppolab):
+    made_up(curves, finished=False)
+    options = dict(zip(["test_every", "episodes", "stop_at"], typed, strict=True))
+    Path("run/tests.json").write_text(json.dumps(options))
+    words = shlex.split(ppolab("show", "run")[1].split("To go on with it:\n")[1].splitlines()[0])
+    given = {}
+
+    @functools.wraps(lab_train.main)
+    def spy(script, flags, **settings):
+        given.update(settings, flags=flags)
+
+    tyro.cli(spy, args=words[words.index("train") + 1 :])
+    assert given.items() >= (options | {"flags": ("--resume", "run")}).items()
+
+
+def test_an_older_run_goes_on_testing_as_often_as_it_did(ppolab):
+    made_up({"test/return": X}, finished=False)
+    assert "--test-every 1000 -- --resume run\n" in ppolab("show", "run")[1]
+
+
 @pytest.fixture
 def figures(monkeypatch):
     drawn, save = [], Figure.savefig
@@ -171,7 +195,7 @@ def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
     assert "best.gif --script own/ppo_discrete.py" in said[1]
     said = ppolab("show", "run/checkpoint.pt")[1]
     assert re.search(r"python run/script-\w+\.py .*--gamma 0.997", said)
-    assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 -- --resume run\n", said)
+    assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 .*-- --resume run\n", said)
     said = ppolab("show", "run/best")[1]
     assert "tested best" in said and "--resume" not in said
 
