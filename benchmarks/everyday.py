@@ -38,6 +38,8 @@ import psutil
 import torch
 import tyro
 
+from ppolab.batch import check_workers
+
 RESULTS = Path(__file__).parent / "everyday-results"
 SB3, OURS = "sb3", "ours"
 SEEDS = (1, 2, 3)
@@ -279,7 +281,7 @@ class Options:
     flags: dict[str, str] = field(default_factory=dict)
     tasks: tuple[str, ...] = tuple(TASKS)
     seeds: tuple[int, ...] = SEEDS  # Tune on others than these.
-    workers: int = 1  # Runs side by side. More than one a core inflates their CPU time.
+    workers: int = 1  # Runs side by side, up to 1024. More than one a core inflates CPU times.
     results: Path = RESULTS  # The folder, with a file for each contender.
 
 
@@ -331,6 +333,7 @@ def _finished(jobs: list[Job], workers: int) -> Iterator[tuple[str, Run]]:
 
 
 def main(options: Options) -> None:
+    check_workers(options.workers)
     for contender, result in _finished(missing_runs(options), options.workers):
         store(contender, result, options.results)
         line = "{task}, seed {seed}: {score} in {cpu_seconds} s".format(**result)

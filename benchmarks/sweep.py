@@ -15,10 +15,11 @@ import tyro
 
 from benchmarks._store import _add
 from benchmarks.studies import STUDIES, SUMMARIES, Job
-from ppolab.batch import run_all
+from ppolab.batch import check_workers, run_all
 from ppolab.cluster import launch_packed, pack, run_on_ray, unpack  # noqa: F401 (released here)
 from ppolab.launch import Outcome, launch, run_locally  # noqa: F401 (released here)
 from ppolab.summaries import is_result, read_json, summarise, write_summary
+from ppolab.text import home
 
 
 def _keep(job: Job, folder: Path, summaries: Path) -> None:
@@ -79,13 +80,14 @@ def main(
         runs: Where the run folders go.
         summaries: Where the summaries go. Runs that have one are skipped: to repeat ours, name a
             new folder.
-        workers: How many runs this machine does at once.
+        workers: How many runs this machine does at once, up to 1024.
         ray: The address of a Ray cluster to run on instead, or auto.
     """
-    if study not in STUDIES or workers < 1:
-        sys.exit(f"error: give one worker or more, and one of these studies: {', '.join(STUDIES)}")
+    if study not in STUDIES:
+        sys.exit(f"error: give one of these studies: {', '.join(STUDIES)}")
+    check_workers(workers)
     try:
-        if failed := sweep(STUDIES[study], runs, summaries, workers, ray):
+        if failed := sweep(STUDIES[study], home(runs), home(summaries), workers, ray):
             sys.exit(f"{failed} runs failed. The same command tries them again.")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")

@@ -14,6 +14,13 @@ from ppolab.cluster import run_on_ray
 from ppolab.launch import Launchable, run_locally, sigterm_as_ctrl_c
 from ppolab.summaries import is_result, read_json
 
+MAX_WORKERS = 1024
+
+
+def check_workers(workers: int) -> None:
+    if not 1 <= workers <= MAX_WORKERS:
+        sys.exit(f"error: --workers must be from 1 to {MAX_WORKERS}, not {workers}.")
+
 
 def run_all(
     jobs: Sequence[Launchable],

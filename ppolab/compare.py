@@ -23,12 +23,12 @@ import numpy as np
 import tyro
 
 from ppolab import report
-from ppolab.batch import run_all
+from ppolab.batch import check_workers, run_all
 from ppolab.launch import Program
 from ppolab.report import Groups, Summary
 from ppolab.scripts import ROOT, flags, locate
 from ppolab.summaries import RETURN, flaw_in, is_result, read_json, write_summary
-from ppolab.text import number, verbatim
+from ppolab.text import home, number, verbatim
 
 _Choice = dict[str, str]  # One value, as typed, for each setting that varies.
 _RESERVED = {
@@ -346,7 +346,7 @@ def main(
         vary: Settings to cross, such as gamma=0.9,0.99 norm_obs=true,false env_kwargs.size=5,8.
             The first value of each is the baseline.
         out: The folder for the runs, the curves and the table.
-        workers: How many runs this machine does at once.
+        workers: How many runs this machine does at once, up to 1024.
         ray: The address of a Ray cluster to run on instead, or auto.
     """
     words = [*scripts, *script_flags]  # With no option between them, tyro cannot tell them apart.
@@ -356,11 +356,10 @@ def main(
         sys.exit("error: name a script first, such as ppo_discrete.py.")
     if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
         sys.exit("error: --seeds takes different whole numbers from 0 up, such as 1 2 3.")
-    if workers < 1:
-        sys.exit(f"error: --workers must be 1 or more, not {workers}.")
+    check_workers(workers)
     choices = _choices([word for group in vary for word in group], shared)
     try:
-        if failed := _compare(scripts, shared, choices, seeds, out.expanduser(), workers, ray):
+        if failed := _compare(scripts, shared, choices, seeds, home(out), workers, ray):
             sys.exit(f"{failed} of the runs failed. The same command tries them again.")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")

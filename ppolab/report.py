@@ -17,7 +17,7 @@ import numpy as np
 
 from ppolab.scripts import older_settings
 from ppolab.summaries import FROM_CURVE, FROM_RECENT, INCIDENTAL, RETURN, find_runs, flaw_in, score
-from ppolab.text import markdown, number, one_line, verbatim
+from ppolab.text import home, markdown, number, one_line, verbatim
 
 try:
     from matplotlib import rc_context
@@ -315,6 +315,7 @@ def main(
         tag: The curve to draw: the return, or losses/kl, entropy, ratio or gradient_cosine.
         unfinished: Show runs that stopped early too, apart from the finished ones.
     """
+    folders, out = [home(folder) for folder in folders], home(out)
     if missing := [folder for folder in folders if not folder.exists()]:
         sys.exit(f"error: there is no {missing[0]}. Give a folder that holds runs.")
     found, notes = find_runs(folders)

@@ -1,7 +1,9 @@
 """Numbers, tables and users' own text, made fit to print."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
 
 def number(x: float) -> str:
@@ -28,6 +30,11 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = [[one_line(cell).replace("|", "\\|") for cell in line] for line in lines]
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def home(typed: Path) -> Path:
+    """A path with its ~ written out, which a shell does not do in --out=~/x."""
+    return Path(os.path.expanduser(typed))
 
 
 def print_any_text() -> None:

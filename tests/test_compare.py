@@ -159,6 +159,16 @@ def test_an_edit_during_a_comparison_does_not_reach_its_runs():
     assert "1.00 (1), 2.00 (2), 3.00 (3)" in run("a.py")
 
 
+def test_a_tilde_is_the_home_folder(monkeypatch, ppolab):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    stub("home/a.py")
+    assert ppolab("compare", "~/a.py", "--seeds", 1, "--out=~/x")[0] == 0
+    assert ppolab("report", "~/x", "--out=~/y")[0] == 0
+    assert Path("home/x/table.md").exists() and Path("home/y/table.md").exists()
+    (result,) = Path("home").rglob("result.json")
+    assert ppolab("show", "~" / result.relative_to("home"))[0] == 0 and not Path("~").exists()
+
+
 def test_two_scripts_of_one_name():
     stub("old/ppo.py"), stub("new/ppo.py", 10)
     assert "new/ppo.py is better than old/ppo.py" in run("old/ppo.py new/ppo.py")
@@ -190,6 +200,7 @@ def test_a_failed_run_is_named_and_tried_again_and_the_others_go_on(capsys):
         ("a.py ./a.py", "named twice"),
         ("a.py --seeds 1 1", "--seeds takes different"),
         ("a.py --workers 0", "--workers must be"),
+        ("a.py --workers 1025", "from 1 to 1024"),
         ("a.py --vary gamma", "--vary takes"),
         ("a.py --vary gamma=1,,2", "--vary takes"),
         ("a.py --vary gamma=1,1", "repeats"),

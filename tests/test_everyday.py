@@ -89,6 +89,7 @@ def test_a_missing_package_gives_one_line(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        (Options(workers=1025), "from 1 to 1024"),
         (Options(tasks=("Chess",)), "No task is called Chess"),
         (Options(flags={"gamma": "0.9"}), "A variant needs"),
         (Options(("far",)), "A variant needs"),
@@ -97,7 +98,7 @@ def test_a_missing_package_gives_one_line(tmp_path, monkeypatch, capsys):
 )
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(SystemExit, match=message):
-        everyday.missing_runs(options)
+        everyday.main(options)
 
 
 def test_a_variant_is_trained_once_and_stored_with_its_flags(tmp_path, monkeypatch, capsys):

@@ -78,6 +78,11 @@ def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
     assert "other settings" in capsys.readouterr().err
 
 
+def test_too_many_workers_are_refused_at_once():
+    with pytest.raises(SystemExit, match="from 1 to 1024"):
+        sweep.main("a2c", workers=1025)
+
+
 def wait_for(condition, process):
     while not condition():
         assert process.poll() is None, process.stdout.read()
