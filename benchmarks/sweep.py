@@ -16,8 +16,6 @@ import tyro
 from benchmarks._store import _add
 from benchmarks.studies import STUDIES, SUMMARIES, Job
 from ppolab.batch import check_workers, run_all
-from ppolab.cluster import launch_packed, pack, run_on_ray, unpack  # noqa: F401 (released here)
-from ppolab.launch import Outcome, launch, run_locally  # noqa: F401 (released here)
 from ppolab.summaries import is_result, read_json, summarise, write_summary
 from ppolab.text import home
 
@@ -38,10 +36,8 @@ def _keep(job: Job, folder: Path, summaries: Path) -> None:
     _add(gathered, job.name, summarise(folder), replaces)
 
 
-def _sweep(
-    jobs: list[Job], runs: Path, summaries: Path, workers: int, ray: str | None
-) -> dict[str, str]:
-    """Bring every job to a stored summary. Returns the errors of those that failed, by name."""
+def sweep(jobs: list[Job], runs: Path, summaries: Path, workers: int, ray: str | None) -> int:
+    """Bring every job to a stored summary. Returns the number that failed."""
     todo, failures = [], {}
     for job in jobs:
         if (summary := job.summary(summaries)) and summary["finished"]:
@@ -57,12 +53,8 @@ def _sweep(
     print(f"{len(todo)} of {len(jobs)} runs to do.", flush=True)
     for name, failure in failures.items():
         print(f"{name}: {failure}", file=sys.stderr)
-    return failures | run_all(todo, runs, workers, ray, lambda x, at: _keep(x, at, summaries))
-
-
-def sweep(jobs: list[Job], runs: Path, summaries: Path, workers: int, ray: str | None) -> int:
-    """Bring every job to a stored summary. Returns the number that failed."""
-    return len(_sweep(jobs, runs, summaries, workers, ray))
+    failures |= run_all(todo, runs, workers, ray, lambda x, at: _keep(x, at, summaries))
+    return len(failures)
 
 
 def main(

@@ -232,6 +232,7 @@ def test_from_an_installed_package_with_the_users_own_environment():
     offline = "--no-deps", "--no-index", "--no-build-isolation"
     code, output = run_python("-m", "pip", "install", *offline, "--target", "site", "./source")
     assert code == 0, output
+    assert not Path("site/benchmarks").exists()
     Path("project").mkdir()
     shutil.copy(ROOT / "tests/toy_envs.py", "project")
     source = Path(ppo_discrete.__file__).read_text("utf-8")

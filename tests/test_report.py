@@ -276,7 +276,7 @@ def test_files_are_utf_8_in_any_locale():
     store("a", 1, settings={"env_id": "Größe-μ-v0"})
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     env = ascii_only | {"PYTHONPATH": str(ROOT)}
-    code, output = run_python("-m", "benchmarks.report", "runs", env=env)
+    code, output = run_python("-m", "ppolab", "report", "runs", env=env)
     assert code == 0, output
     assert "| Größe-μ-v0 |" in Path("report/table.md").read_text("utf-8")
 

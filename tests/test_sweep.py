@@ -13,9 +13,11 @@ import psutil
 import pytest
 
 import ppo_discrete
-from benchmarks import compare, lessons, manual, report, studies, sweep
+from benchmarks import lessons, manual, studies, sweep
 from benchmarks.studies import STUDIES, Job, flags
 from helpers import ALL, ROOT, launch, tiny
+from ppolab import compare, report
+from ppolab.cluster import launch_packed, unpack
 
 # A trainer that needs no torch. It records what it was given, or waits to be stopped.
 STUB = """
@@ -115,12 +117,12 @@ def test_stopping_the_sweep_alone_stops_its_trainers(stop):
 def test_output_is_utf_8_whatever_the_platform_prefers(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     source = "import os; print('μ → 世', flush=True); os.write(1, bytes([255]))"
-    assert sweep.launch_packed(source, [], {})[:2] == (0, "μ → 世\n\ufffd")
+    assert launch_packed(source, [], {})[:2] == (0, "μ → 世\n\ufffd")
 
 
 def test_a_damaged_summary_is_made_again():
     ppo_discrete.train(ppo_discrete.Args(**job(1).settings, run_dir=f"runs/{job(1).name}"))
-    sweep.unpack({f"{job(1).name}.json": b""}, Path("summaries"))
+    unpack({f"{job(1).name}.json": b""}, Path("summaries"))
     assert sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, None) == 0
     assert job(1).summary(Path("summaries"))["steps"] == 96
 
@@ -130,7 +132,7 @@ def finish(job, **changes):
     settings = asdict(ppo_discrete.Args(**job.settings))
     run = {"script": job.script, "steps": 96, "finished": True, "reward_100": 1, "reward_all": 1}
     result = json.dumps(run | {"settings": settings} | changes).encode()
-    sweep.unpack({"result.json": result}, Path("runs", job.name))
+    unpack({"result.json": result}, Path("runs", job.name))
 
 
 def store(*jobs):
@@ -141,7 +143,7 @@ def store(*jobs):
 def gathered(monkeypatch):
     """An empty file for all of a script's summaries. Nothing may train."""
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
-    sweep.unpack({"ppo_discrete.jsonl": b""}, Path("summaries"))
+    unpack({"ppo_discrete.jsonl": b""}, Path("summaries"))
     return Path("summaries/ppo_discrete.jsonl")
 
 
@@ -187,7 +189,7 @@ def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
     table = manual._short_table("a2c")
     for x in jobs:
         run = {key: value for key, value in x.summary().items() if key != "name"}
-        sweep.unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
+        unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
     (folder / "ppo_continuous.jsonl").touch()
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
     sweep.main("a2c", summaries=folder)
@@ -202,7 +204,7 @@ def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
 @pytest.mark.parametrize("layout", ["a line", "a file"])
 def test_a_study_keeps_its_runs_when_a_default_changes(layout, monkeypatch):
     default = Job("ppo_discrete", "default", {"env_id": "CartPole-v1", "seed": 1})
-    sweep.unpack({"ppo_discrete.jsonl": b""} if layout == "a line" else {}, Path("summaries"))
+    unpack({"ppo_discrete.jsonl": b""} if layout == "a line" else {}, Path("summaries"))
     finish(default)
     store(default)
     old = {"gamma": ppo_discrete.Args.gamma}
@@ -310,7 +312,7 @@ def test_a_gpu_job_does_not_wait_on_a_cluster_with_none(cluster, monkeypatch, ca
 def test_stopping_on_ray_stops_the_trainer_and_fetches_what_it_saved(cluster):
     pid = Path("pid").absolute()
     words = *stubs("ppo_discrete"), "--seeds", 1, "--ray", cluster, "--", "--wait", pid
-    process = launch("-m", "benchmarks.compare", *words, env={"PYTHONPATH": str(ROOT)})
+    process = launch("-m", "ppolab", "compare", *words, env={"PYTHONPATH": str(ROOT)})
     try:
         wait_for(lambda: pid.exists() and pid.read_text(), process)
         trainer = psutil.Process(int(pid.read_text()))

@@ -1,3 +1,0 @@
-"""`ppolab.summaries`, under its released name."""
-
-from ppolab.summaries import *  # noqa: F403
