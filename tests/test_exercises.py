@@ -2,12 +2,18 @@
 
 import importlib
 import inspect
+import json
+import runpy
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import ROOT, run_python
+import ppo_discrete
+from benchmarks.studies import flags
+from helpers import ROOT, run_python, tiny
 from lessons.exercises import answers, check, train
 from lessons.exercises.key import EXERCISES
 
@@ -81,6 +87,25 @@ def test_a_students_file_from_the_command_line():
         assert line in said
 
 
+@pytest.fixture
+def train_with(monkeypatch):
+    """Runs the command in this process, and then takes the answers out of the module again."""
+
+    def run(lesson, *words):
+        module = importlib.import_module(lesson if lesson[:4] == "ppo_" else f"lessons.{lesson}")
+        stock = dict(vars(module))
+        for name in "argv", "orig_argv", "path":
+            monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            train.main(lesson, words, answers=Path("mine.py"))
+        finally:
+            vars(module).update(stock)
+            signal.signal(signal.SIGTERM, handler)
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("lesson", "names"),
     [
@@ -92,7 +117,7 @@ def test_a_students_file_from_the_command_line():
         ("ppo_discrete", "gae probability_ratio clipped_objective clipped_squared_error"),
     ],
 )
-def test_training_runs_the_students_functions(lesson, names):
+def test_training_runs_the_students_functions(lesson, names, train_with, capsys):
     Path("mine.py").write_text(
         "from lessons.exercises import key\n"
         "def spy(name):\n"
@@ -102,12 +127,23 @@ def test_training_runs_the_students_functions(lesson, names):
         "    return answer\n"
         "globals().update({name: spy(name) for name in key.EXERCISES})\n"
     )
-    flags = ["--total-timesteps", "1.1e3", *["--clip-vloss"] * (lesson == "ppo_discrete")]
-    words = "-m", "lessons.exercises.train", lesson, "--answers", "mine.py", "--", *flags
-    code, said = run_python(*words, env={"PYTHONPATH": str(ROOT)})
-    assert code == 0, said[-2000:]
-    lines = said.partition("Training")[2].splitlines()
+    words = ["--total-timesteps", "40", "--num-envs", "5", "--num-steps", "8"]
+    train_with(lesson, *words, *["--clip-vloss", "--no-compile"] * (lesson == "ppo_discrete"))
+    lines = capsys.readouterr().out.partition("Training")[2].splitlines()
     assert {x.split()[1] for x in lines if x.startswith("called")} == set(names.split())
+
+
+def test_each_answer_is_a_method_of_its_own_and_the_runs_script_holds_it(train_with, ppolab):
+    settings = tiny(ppo_discrete)
+    for sign in "+-":
+        Path("mine.py").write_text(f"def clipped_objective(r, adv, eps): return {sign}r * adv")
+        train_with("ppo_discrete", *flags(settings), "--run-dir", f"runs/answer{sign}")
+    ppo_discrete.train(ppo_discrete.Args(**settings, run_dir="runs/stock"))
+    sources = {json.loads(x.read_text())["source"] for x in Path("runs").glob("*/result.json")}
+    said = ppolab("report", "runs")[1]
+    assert len(sources) == 3 and all(f"ppo_discrete (source {x})" in said for x in sources)
+    (copy,) = Path("runs/answer-").glob("script-*.py")
+    assert runpy.run_path(str(copy))["clipped_objective"](2, 3, 0.2) == -6
 
 
 def test_the_students_gaussian_is_given_the_lessons_mean_and_std():

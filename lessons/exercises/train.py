@@ -6,6 +6,7 @@
 A wrong answer is used too, so that you can see what it does to learning.
 """
 
+import hashlib
 import importlib
 import sys
 from collections.abc import Callable
@@ -35,9 +36,27 @@ def _place(module: Any, name: str, answer: Callable[..., Tensor]) -> tuple[str, 
 
     if name == "policy_gradient_loss" and module.__name__ == "lessons.1_reinforce":
         return "compute_loss", compute_loss
-    if name == "gaussian_log_prob" and hasattr(module, "Independent"):
+    is_lesson = module.__name__ not in _SCRIPTS
+    if name == "gaussian_log_prob" and is_lesson and hasattr(module, "Independent"):
         return "Independent", OwnGaussian
     return (name, answer) if hasattr(module, name) else None
+
+
+def _record(script: Any, answers: Path, names: list[str]) -> None:
+    """Make the answers part of the script's text, so that its run is a method of its own.
+
+    The copy that the run keeps is then the code that trained it, and can resume it.
+    """
+    guard = b'if __name__ == "__main__":'
+    lines = [
+        f"# These come from the exercises, in place of the functions above: {', '.join(names)}.",
+        "answers = {}",
+        f"exec({answers.read_text('utf-8-sig')!r}, answers)",
+        *(f"{name} = answers[{name!r}]" for name in names),
+    ]
+    above, _, below = script._TEXT.rpartition(guard)
+    script._TEXT = above + "\n".join([*lines, "", ""]).encode() + guard + below
+    script._SOURCE = hashlib.sha256(script._TEXT).hexdigest()[:12]
 
 
 def main(lesson: str, flags: tuple[str, ...] = (), /, answers: Path = ANSWERS) -> None:
@@ -52,16 +71,17 @@ def main(lesson: str, flags: tuple[str, ...] = (), /, answers: Path = ANSWERS) -
     if (stem := Path(lesson).stem) not in [*lessons, *_SCRIPTS]:
         sys.exit(f"error: there is no lesson {lesson}. Choose from: {' '.join(lessons)}")
     module: Any = importlib.import_module(stem if stem in _SCRIPTS else f"lessons.{stem}")
-    written, used = read_answers(answers), []
+    written, used = read_answers(answers), {}
     for name in EXERCISES:
         fault = judge(name, written.get(name))
         if fault != BLANK and (place := _place(module, name, written[name])):
             setattr(module, *place)
-            used.append(name + (" (which fails its check)" if fault else ""))
+            used[name] = name + (" (which fails its check)" if fault else "")
     if not used:
         sys.exit(f"error: you have not written any function that {stem} uses. Start in {answers}.")
-    print(f"Training {stem} with your {', '.join(used)}.")
+    print(f"Training {stem} with your {', '.join(used.values())}.")
     if stem in _SCRIPTS:
+        _record(module, answers, list(used))
         sys.argv = sys.orig_argv[1:] = [f"{stem}.py", *flags]
         module.main()
     elif returns := module.train(tyro.cli(module.Args, args=flags))[1]:
