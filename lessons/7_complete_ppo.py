@@ -25,7 +25,7 @@ import math
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -98,7 +98,7 @@ def train(args: Args) -> tuple[list[int], list[float]]:
     return steps, returns
 
 
-def make_envs(args: Args, render_mode: str | None = None) -> gym.vector.VectorEnv:
+def make_envs(args: Args, render_mode: str | None = None) -> gym.vector.VectorWrapper:
     """N copies of the environment that step together. Each restarts as soon as its episode ends."""
     envs = gym.make_vec(
         args.env_id,
@@ -114,9 +114,12 @@ def make_envs(args: Args, render_mode: str | None = None) -> gym.vector.VectorEn
         raise SystemExit("This lesson needs bounds on its actions. ppo_continuous.py needs none.")
     # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
-    low, high = np.array([-1, 1], dtype=np.float32)
-    envs = gym.wrappers.vector.RescaleAction(envs, low, high)
+    # It meets these wrappers from the last to the first, which undoes any rounding past a bound.
+    box = envs.single_action_space
+    envs = gym.wrappers.vector.TransformAction(envs, lambda x: x.clip(box.low, box.high))
+    envs = gym.wrappers.vector.RescaleAction(envs, np.float32(-1), np.float32(1))
     envs = gym.wrappers.vector.ClipAction(envs)
+    envs = gym.wrappers.vector.TransformAction(envs, lambda x: x.reshape(-1, *box.shape))
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
     # The critic learns best if its targets are about 1 in size, whatever the task's units. Many
     # libraries then clip, which makes all the prizes at the end of a long episode look alike.
@@ -345,7 +348,7 @@ def save(agent: Agent, args: Args, folder: Path) -> None:
 
 
 @torch.no_grad()
-def play(folder: str, watch: bool = False, episodes: int = 10) -> list[float]:
+def play(folder: str, watch: bool = False, episodes: int = 10, limit: int = 100_000) -> list[float]:
     """The returns of a saved agent. It takes its mean action, since it has done exploring."""
     saved = torch.load(Path(folder) / "agent.pt")
     envs = make_envs(Args(saved["args"]["env_id"], num_envs=1), "human" if watch else None)
@@ -353,10 +356,15 @@ def play(folder: str, watch: bool = False, episodes: int = 10) -> list[float]:
     agent.load_state_dict(saved["agent"])
     obs, _ = envs.reset(seed=0)
     returns: list[float] = []
+    counts: Any = envs.env  # The wrapper that adds up each episode's rewards.
     while len(returns) < episodes:
         obs, _, _, _, info = envs.step(agent.policy(as_tensor(obs)).mean.numpy())
         if "episode" in info:
             returns += info["episode"]["r"].tolist()
+        elif counts.episode_lengths[0] >= limit:  # A task may have no time limit of its own.
+            print(f"An episode has not ended in {limit} steps. It is cut there, and is the last.")
+            returns += counts.episode_returns.tolist()
+            break
     envs.close()
     return returns
 
@@ -366,7 +374,8 @@ if __name__ == "__main__":
     if args.watch and not args.play:
         raise SystemExit("To use --watch, also give --play FOLDER.")
     returns = play(args.play, args.watch) if args.play else train(args)[1]
-    print(f"Mean return of the last {len(returns[-100:])} episodes: {np.mean(returns[-100:]):.1f}")
+    if returns := returns[-100:]:  # With no time limit, training may see no episode end.
+        print(f"Mean return of the last {len(returns)} episodes: {np.mean(returns):.1f}")
 
 # Things to try:
 # 1. Run with --env-id Hopper-v5, where a fall ends the episode.

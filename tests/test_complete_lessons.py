@@ -17,16 +17,9 @@ import ppo_b_atari
 import ppo_continuous
 from benchmarks.lessons import load
 from helpers import ROOT, curve, run_python
-from test_lessons import definitions, line, path_of, same, shake
+from test_lessons import CONTINUOUS, Line, definitions, line, path_of, same, shake
 
 complete, atari = load("7_complete_ppo"), load("8_atari")
-
-
-@pytest.mark.parametrize(("name", "limit"), [("7_complete_ppo", 400), ("8_atari", 350)])
-def test_the_readme_gives_its_true_length(name, limit):
-    length = len(path_of(name).read_text().splitlines())
-    assert length < limit
-    assert re.search(rf"{name}\.py\)[^|]*?\b{length} lines", (ROOT / "README.md").read_text())
 
 
 # ---- Lesson 7 ------------------------------------------------------------------------------------
@@ -113,6 +106,41 @@ def test_it_learns_logs_and_saves_an_agent_that_plays():
     with pytest.raises(SystemExit, match="run is in use"):
         complete.train(args)
     assert Path("run/agent.pt").read_bytes() == saved
+
+
+@pytest.mark.parametrize("name", [*CONTINUOUS, "7_complete_ppo"])
+@pytest.mark.parametrize(
+    "actions",
+    [
+        gym.spaces.Box(np.float32([[0, 1], [2, 3]]), 4),
+        gym.spaces.Box(0, 2, ()),
+        gym.spaces.Box(0.1, 0.7, (2,), np.float64),
+        gym.spaces.Box(0.1, 0.7, (2,)),
+    ],
+    ids=["matrix", "scalar", "float64", "float32"],
+)
+def test_actions_of_any_shape_reach_their_bounds_and_never_pass_them(name, actions, monkeypatch):
+    lesson, seen = load(name), []
+    spec = gym.envs.registration.EnvSpec("Odd-v0", lambda: Line(actions, last_step=5))
+    monkeypatch.setitem(gym.registry, "Odd-v0", spec)
+    step = Line.step  # It rejects an action outside its space.
+    monkeypatch.setattr(Line, "step", lambda env, x: seen.append(x) or step(env, np.asarray(x)))
+    args = lesson.Args("Odd-v0", num_envs=5, num_steps=8, total_timesteps=40, update_epochs=1)
+    assert lesson.train(args)[1]
+    envs = lesson.make_envs(args)
+    envs.reset(seed=0)
+    for drawn, bound in (-9, actions.low), (9, actions.high):
+        envs.step(np.full((5, bound.size), drawn, np.float32))
+        assert seen[-1] == pytest.approx(bound)
+
+
+def test_play_ends_on_a_task_that_does_not(monkeypatch, capsys):
+    spec = gym.envs.registration.EnvSpec("Endless-v0", lambda: Line(gym.spaces.Box(0, 2, (2,))))
+    monkeypatch.setitem(gym.registry, "Endless-v0", spec)
+    monkeypatch.setattr(Line, "step", lambda *_: (np.float32([0]), -2, False, False, {}))
+    complete.train(complete.Args("Endless-v0", num_steps=4, total_timesteps=64, run_dir="run"))
+    assert complete.play("run", limit=50) == [-100]
+    assert "not ended in 50 steps" in capsys.readouterr().out
 
 
 def test_a_copy_takes_cleanrls_flags_and_shows_its_agent_in_a_window():

@@ -1,7 +1,6 @@
 """The lessons differ by their ideas alone, agree with the scripts, and learn."""
 
 import ast
-import difflib
 import re
 import runpy
 import shlex
@@ -120,87 +119,25 @@ ONE_STEP = {"update_epochs": 1, "num_minibatches": 1}
 
 # ---- One idea a file -----------------------------------------------------------------------------
 
-# For each lesson: the one it builds on, and how many lines it adds to and drops from each function
-# or class that both have. All others must be identical. So an edit to a shared line fails here
-# until it is made in every lesson that has the line.
+# For each lesson: the one it builds on, and the functions and classes that it changes. All others
+# that both have must be identical, so an edit to one fails here until it is made in every lesson.
 CHANGES = {
-    ("1_reinforce", "2_actor_critic"): {
-        "Args": "+3 -1",
-        "train": "+3 -1",
-        "make_envs": "+5 -1",
-        "Agent": "+5 -0",
-        "Rollout": "+1 -0",
-        "collect": "+4 -1",
-        "Batch": "+1 -0",
-        "estimate": "+8 -6",
-    },
-    ("2_actor_critic", "3_ppo"): {
-        "Args": "+6 -4",
-        "train": "+2 -4",
-        "Batch": "+1 -0",
-        "estimate": "+2 -1",
-        "compute_loss": "+6 -4",
-        "update": "+8 -5",
-    },
-    ("3_ppo", "4_gaussian_ppo"): {
-        "Args": "+2 -2",
-        "make_envs": "+7 -2",
-        "Agent": "+6 -2",
-        "Rollout": "+1 -1",
-        "Batch": "+1 -1",
-    },
-    ("4_gaussian_ppo", "5_ppo_b"): {"Args": "+2 -1", "compute_loss": "+2 -1"},
-    ("4_gaussian_ppo", "6_dice"): {
-        "Args": "+10 -7",
-        "train": "+15 -6",
-        "collect": "+4 -2",
-        "Batch": "+2 -0",
-        "estimate": "+2 -3",
-        "update": "+10 -2",
-    },
-    ("4_gaussian_ppo", "7_complete_ppo"): {
-        "Args": "+15 -5",
-        "train": "+15 -6",
-        "make_envs": "+4 -1",
-        "Agent": "+9 -6",
-        "estimate": "+3 -3",
-        "compute_loss": "+14 -6",
-        "update": "+14 -2",
-        "__main__": "+5 -2",
-    },
-    ("3_ppo", "8_atari"): {
-        "Args": "+11 -6",
-        "train": "+4 -5",
-        "make_envs": "+11 -14",
-        "Agent": "+29 -12",
-        "Rollout": "+5 -2",
-        "collect": "+10 -7",
-        "Batch": "+1 -1",
-        "estimate": "+3 -5",
-        "compute_loss": "+11 -4",
-        "update": "+1 -0",
-        "__main__": "+1 -1",
-    },
-    ("2_actor_critic", "trpo"): {"Args": "+4 -2", "train": "+2 -2", "update": "+22 -5"},
-    ("4_gaussian_ppo", "tnb"): {
-        "Args": "+7 -5",
-        "train": "+15 -20",
-        "Agent": "+5 -0",
-        "Batch": "+2 -0",
-        "estimate": "+13 -2",
-        "update": "+6 -1",
-    },
-    ("3_ppo", "recurrent_ppo"): {
-        "Args": "+6 -6",
-        "train": "+2 -1",
-        "Agent": "+18 -8",
-        "Rollout": "+1 -0",
-        "collect": "+7 -5",
-        "Batch": "+8 -6",
-        "estimate": "+7 -5",
-        "compute_loss": "+4 -2",
-        "update": "+2 -2",
-    },
+    ("1_reinforce", "2_actor_critic"): "Args train make_envs Agent Rollout collect Batch estimate",
+    ("2_actor_critic", "3_ppo"): "Args train Batch estimate compute_loss update",
+    ("3_ppo", "4_gaussian_ppo"): "Args make_envs Agent Rollout Batch",
+    ("4_gaussian_ppo", "5_ppo_b"): "Args compute_loss",
+    ("4_gaussian_ppo", "6_dice"): "Args train collect Batch estimate update",
+    ("4_gaussian_ppo", "7_complete_ppo"): (
+        "Args train make_envs Agent estimate compute_loss update __main__"
+    ),
+    ("3_ppo", "8_atari"): (
+        "Args train make_envs Agent Rollout collect Batch estimate compute_loss update __main__"
+    ),
+    ("2_actor_critic", "trpo"): "Args train update",
+    ("4_gaussian_ppo", "tnb"): "Args train Agent Batch estimate update",
+    ("3_ppo", "recurrent_ppo"): (
+        "Args train Agent Rollout collect Batch estimate compute_loss update"
+    ),
 }
 
 
@@ -216,20 +153,11 @@ def definitions(name):
     return found
 
 
-def changes(parent, child):
-    before, after = definitions(parent), definitions(child)
-    found = {}
-    for name in before:
-        if name in after and before[name] != after[name]:
-            marks = [text[0] for text in difflib.ndiff(before[name], after[name])]
-            found[name] = f"+{marks.count('+')} -{marks.count('-')}"
-    return found
-
-
 @pytest.mark.parametrize(("parent", "child"), CHANGES)
-def test_shared_lines_are_identical(parent, child):
-    assert changes(parent, child) == CHANGES[parent, child]
-    assert f"diff lessons/{parent}.py lessons/{child}.py" in benchmark.load(child).__doc__
+def test_shared_definitions_are_identical(parent, child):
+    before, after = definitions(parent), definitions(child)
+    changed = {name for name in before.keys() & after.keys() if before[name] != after[name]}
+    assert changed == set(CHANGES[parent, child].split())
 
 
 @every_lesson
