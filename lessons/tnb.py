@@ -112,10 +112,10 @@ def make_envs(args: Args) -> gym.vector.VectorEnv:
         raise SystemExit("This lesson needs continuous actions. Lesson 3 takes discrete ones.")
     # The agent's -1 to 1 is stretched to the task's own bounds. A Gaussian has no bounds, so the
     # environment clips what it is given. The rollout keeps the action as it was drawn.
-    # It meets these wrappers from the last to the first, which undoes any rounding past a bound.
+    # Read upwards: reshape, clip, stretch, and clip again, as stretching can round past a bound.
     box = envs.single_action_space
     envs = gym.wrappers.vector.TransformAction(envs, lambda x: x.clip(box.low, box.high))
-    envs = gym.wrappers.vector.RescaleAction(envs, np.float32(-1), np.float32(1))
+    envs = gym.wrappers.vector.RescaleAction(envs, *np.array([-1, 1], dtype=box.dtype))
     envs = gym.wrappers.vector.ClipAction(envs)
     envs = gym.wrappers.vector.TransformAction(envs, lambda x: x.reshape(-1, *box.shape))
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)  # Adds up each episode's rewards.
