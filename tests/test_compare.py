@@ -218,8 +218,12 @@ def test_bad_commands_are_refused_before_any_run(line, message):
 
 
 def test_a_wrong_flag_is_the_error_that_is_shown(capsys):
+    Path("a.py").write_text(
+        "import tyro\ndef main(threads: int, seed: int, run_dir: str, gamma: float = 1): ...\n"
+        "tyro.cli(main)"
+    )
     with pytest.raises(SystemExit, match="no run finished"):
-        run("ppo_discrete.py --seeds 1 -- --gama 0.5")
+        run("a.py --seeds 1 -- --gama 0.5")
     assert "--gama" in capsys.readouterr().err.splitlines()[-1]
 
 

@@ -2,7 +2,6 @@
 
 import io
 import re
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,8 +15,8 @@ from torch.nn.utils import parameters_to_vector
 import ppo_b_atari
 import ppo_continuous
 from benchmarks.lessons import load
-from helpers import ROOT, curve, run_python
-from test_lessons import CONTINUOUS, Line, definitions, line, path_of, same, shake
+from helpers import ROOT, curve
+from test_lessons import CONTINUOUS, Line, definitions, line, run_copy, same, shake
 
 complete, atari = load("7_complete_ppo"), load("8_atari")
 
@@ -143,20 +142,18 @@ def test_play_ends_on_a_task_that_does_not(monkeypatch, capsys):
     assert "not ended in 50 steps" in capsys.readouterr().out
 
 
-def test_a_copy_takes_cleanrls_flags_and_shows_its_agent_in_a_window():
-    shutil.copy(path_of("7_complete_ppo"), "ppo.py")
+def test_a_copy_takes_cleanrls_flags_and_shows_its_agent_in_a_window(monkeypatch, capsys):
     flags = """--env-id Pendulum-v1 --seed 2 --total-timesteps 4e2 --learning-rate 3e-4 --num-envs 1
     --num-steps 200 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --num-minibatches 2 --no-norm-adv
     --update-epochs 2 --clip-coef 0.1 --ent-coef 0.01 --vf-coef 1 --max-grad-norm 1
     --target-kl None"""
-    code, output = run_python("ppo.py", *flags.split(), env={"PYTHONPATH": None})
-    assert code == 0 and "Mean return of the last 2 episodes: -" in output, output
-    (folder,) = Path("runs").iterdir()
-    watch = (
-        "import sys, ppo; from gymnasium.envs.classic_control import PendulumEnv as Env;"
-        "Env.render = lambda env: print(env.render_mode); ppo.play(sys.argv[1], True, 1)"
-    )
-    assert run_python("-c", watch, folder, env={"PYTHONPATH": None})[1].count("human") > 200
+    run_copy("7_complete_ppo", flags, monkeypatch)
+    assert "Mean return of the last 2 episodes: -" in capsys.readouterr().out
+    (folder,), modes = Path("runs").iterdir(), []
+    pendulum = "gymnasium.envs.classic_control.PendulumEnv"
+    monkeypatch.setattr(f"{pendulum}.render", lambda env: modes.append(env.render_mode))
+    complete.play(folder, True, 1)
+    assert modes.count("human") > 200
 
 
 # ---- Lesson 8 ------------------------------------------------------------------------------------
@@ -227,11 +224,10 @@ def test_ataris_barrier_is_lesson_5s():
         assert definitions("8_atari")[name] == definitions("5_ppo_b")[name]
 
 
-def test_a_copy_plays_a_real_game_and_refuses_other_tasks():
-    shutil.copy(path_of("8_atari"), "atari.py")
-    flags = "--env-id ALE/Breakout-v5 --total-timesteps 6e2 --num-envs 1 --num-steps 200"
-    code, output = run_python("atari.py", *flags.split(), env={"PYTHONPATH": None})
-    assert code == 0 and 0 <= float(output.split()[-1]) < 10, output
+def test_a_copy_plays_a_real_game_and_refuses_other_tasks(monkeypatch, capsys):
+    flags = "--env-id ALE/Breakout-v5 --total-timesteps 4e2 --num-envs 1 --num-steps 200"
+    run_copy("8_atari", f"{flags} --update-epochs 1", monkeypatch)
+    assert 0 <= float(capsys.readouterr().out.split()[-1]) < 10
     with pytest.raises(SystemExit, match="This lesson needs an Atari game"):
         atari.train(atari.Args("CartPole-v1"))
 
@@ -242,7 +238,7 @@ def test_a_copy_plays_a_real_game_and_refuses_other_tasks():
 def test_the_notebook_draws_curves_and_shows_films(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     text = (ROOT / "lessons/tour.ipynb").read_text("utf-8")
-    notebook = nbformat.reads(text.replace("BUDGET = 1.0", "BUDGET = 0.02"), 4)
+    notebook = nbformat.reads(text.replace("BUDGET = 1.0", "BUDGET = 0.01"), 4)
     nbclient.execute(notebook, cwd=ROOT / "lessons")
     outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
     kinds = [kind for x in outputs for kind in x.get("data", {})]

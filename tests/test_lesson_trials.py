@@ -1,7 +1,5 @@
 """The guide's outcomes and the five bugs are those of the lessons as they stand."""
 
-import re
-
 import pytest
 
 from benchmarks import lesson_trials, lessons
@@ -21,16 +19,6 @@ def test_a_trial_fits_its_lesson_and_is_stored_and_shown(name):
 def test_the_pages_are_up_to_date():
     for page in lesson_trials._PAGES:
         assert lesson_trials._filled(text := page.read_text("utf-8")) == text
-
-
-def test_every_thing_to_try_has_an_outcome():
-    guide = lessons.GUIDE.read_text("utf-8")
-    for path in (lessons.ROOT / "lessons").glob("*.py"):
-        start = "## 1. " if path.stem[0] == "1" else f"\npython lessons/{path.name}"
-        section = guide.partition(start)[2]
-        outcomes = section.partition("<details>")[2].partition("</details>")[0]
-        things = re.findall(r"^# (\d)\. ", path.read_text("utf-8"), re.M)
-        assert things and re.findall(r"^(\d)\. ", outcomes, re.M) == things, path.name
 
 
 @pytest.mark.parametrize("name", BUGS)

@@ -22,7 +22,7 @@ import ppo_b_mujoco
 import ppo_continuous
 import ppo_discrete
 from benchmarks import lessons as benchmark
-from helpers import ROOT, near, run_python, t
+from helpers import ROOT, near, t
 
 DISCRETE = ["1_reinforce", "2_actor_critic", "3_ppo", "trpo", "recurrent_ppo"]
 CONTINUOUS = ["4_gaussian_ppo", "5_ppo_b", "6_dice", "tnb"]
@@ -73,6 +73,12 @@ def line(name, ending="Limit"):
 
 def path_of(name):
     return ROOT / "lessons" / f"{name}.py"
+
+
+def run_copy(name, flags, monkeypatch):
+    """Run a copy of a lesson as a program, but in this process."""
+    monkeypatch.setattr(sys, "argv", ["lesson.py", *flags.split()])
+    runpy.run_path(shutil.copy(path_of(name), "lesson.py"), run_name="__main__")
 
 
 def play(name, ending="Limit", **settings):
@@ -611,17 +617,19 @@ def test_it_learns(name):
     assert np.mean(returns[-100:]) > goal
 
 
+@pytest.mark.parametrize("name", [*LESSONS, *sorted(COMPLETE)])
+def test_it_imports_nothing_of_ours(name):
+    code = path_of(name).read_text().split('"""', 2)[2]
+    imported = set(re.findall(r"^(?:from|import) (\w+)", code, re.M)) - sys.stdlib_module_names
+    assert imported <= {"ale_py", "gymnasium", "numpy", "torch", "tyro"}
+
+
 @every_lesson
 def test_it_runs_alone_and_repeats_itself(name, monkeypatch, capsys):
-    imported = re.findall(
-        r"^(?:from|import) (\w+)", path_of(name).read_text().split('"""', 2)[2], re.M
-    )
-    assert set(imported) - sys.stdlib_module_names == {"gymnasium", "numpy", "torch", "tyro"}
-
     flags = f"--env-id {line(name)} --seed 7 --total-timesteps 200 --num-envs 5 --num-steps 10"
-    monkeypatch.setattr(sys, "argv", ["lesson.py", *flags.split()])
+    flags += " --update-epochs 2" * hasattr(LESSONS[name].Args, "update_epochs")
     monkeypatch.delitem(gym.registry, "PositionsCartPole-v0")  # The copy may register it again.
-    runpy.run_path(shutil.copy(path_of(name), "lesson.py"), run_name="__main__")
+    run_copy(name, flags, monkeypatch)
     *progress, last = capsys.readouterr().out.splitlines()
     assert sum(text.startswith("step ") for text in progress) == 4
 
@@ -629,11 +637,12 @@ def test_it_runs_alone_and_repeats_itself(name, monkeypatch, capsys):
     assert last == f"Mean return of the last 100 episodes: {np.mean(returns):.1f}"
 
 
-def test_lesson_3_runs_without_velocities_from_the_command_line():
-    flags = "--env-id", "recurrent_ppo:PositionsCartPole-v0", "--total-timesteps", 1000
-    code, output = run_python(path_of("3_ppo"), *flags, env={"PYTHONPATH": None})
-    assert code == 0, output
-    assert 8 < float(output.split()[-1]) < 100
+def test_lesson_3_runs_without_velocities_from_the_command_line(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "lessons")  # As Python does for the file that it runs.
+    monkeypatch.delitem(gym.registry, "PositionsCartPole-v0")
+    flags = "--env-id recurrent_ppo:PositionsCartPole-v0 --total-timesteps 2e2 --num-envs 1"
+    run_copy("3_ppo", flags, monkeypatch)
+    assert 8 < float(capsys.readouterr().out.split()[-1]) < 100
 
 
 # ---- The guide -----------------------------------------------------------------------------------

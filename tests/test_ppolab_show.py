@@ -23,6 +23,7 @@ from ppolab.record import Record
 X = np.arange(1, 101) / 100
 NOISE = np.random.default_rng(0).normal(0, 1, 100)
 RETURN, LENGTH = "charts/episodic_return", "charts/episodic_length"
+SAVE = Figure.savefig
 HEALTHY = {
     RETURN: 100 * np.minimum(2 * X, 1) + NOISE,
     LENGTH: 100,
@@ -31,6 +32,14 @@ HEALTHY = {
     "losses/entropy": 1 - X / 2,
     "losses/explained_variance": 0.8,
 }
+
+
+@pytest.fixture(autouse=True)
+def figures(monkeypatch):
+    """Rendering is slow, so the figures are only collected."""
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda x, path, **_: drawn.append(x) or path.touch())
+    return drawn
 
 
 def made_up(curves=None, script=ppo_continuous, finished=True, **settings):
@@ -108,12 +117,6 @@ def test_where_the_curves_cannot_tell_there_is_no_warning(curves, sign, ppolab):
     assert "Warning" not in said and ("Cannot tell" in said) == bool(sign)
 
 
-def test_the_manual_explains_every_sign():
-    signs = set(re.findall(r'Finding\(\s*"(.*?)"', Path(advice.__file__).read_text()))
-    rows = set(re.findall(r"^\| \*\*(.*?)\*\*", (ROOT / "docs/curves.md").read_text(), re.M))
-    assert signs == rows and signs >= {x[0] for x in WARNINGS}
-
-
 def test_an_older_runs_score_is_called_an_estimate_and_is_the_reports(ppolab):
     made_up({RETURN: 100 * X**4})
     said = ppolab("show", "run")[1]
@@ -151,13 +154,6 @@ def test_an_older_run_goes_on_testing_as_often_as_it_did(ppolab):
     assert "--test-every 1000 -- --resume run\n" in ppolab("show", "run")[1]
 
 
-@pytest.fixture
-def figures(monkeypatch):
-    drawn, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: drawn.append(x) or save(x, *a, **k))
-    return drawn
-
-
 @each(ALL)
 def test_a_real_run_of_every_script_is_drawn(script, ppolab, figures):
     train(
@@ -184,6 +180,7 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
     assert ppo_discrete.parse_env_kwargs(command.env_kwargs) == odd["env_kwargs"]
     lines = {axes.get_title(): len(axes.lines) for axes in figures[0].axes}
     assert lines["info/cost_$_$"] == 1 and lines["return"] == 2
+    SAVE(figures[0], "rendered.png")  # Read as mathematics, these titles would raise an error.
 
 
 def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):

@@ -18,6 +18,14 @@ from helpers import ROOT, run_python, train
 from ppolab import report
 from ppolab.summaries import RETURN, find_summaries, summarise, write_summary
 
+SAVE = Figure.savefig
+
+
+@pytest.fixture(autouse=True)
+def unrendered(monkeypatch):
+    """Rendering is slow, so only the tests that look at a picture do it."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
 
 def store(path, score, seed=1, settings=None, **changes):
     """Write the summary of a made-up run."""
@@ -54,7 +62,8 @@ def test_a_summary_holds_the_curve_of_the_run():
     assert summary["reward_20"] == summary["reward_100"] == 4.5
 
 
-def test_a_users_own_runs():
+def test_a_users_own_runs(monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", SAVE)
     for seed in 1, 2:
         for gamma in 0.5, 0.9:
             train(ppo_discrete, seed=seed, gamma=gamma)
@@ -90,7 +99,7 @@ def test_the_score_is_the_runs_own_and_a_stand_in_is_marked(changes, cell):
 @pytest.mark.parametrize("script", [ppo_discrete, dice_ppo], ids=["lone", "team"])
 def test_report_and_show_agree_with_a_run_of_many_copies_whose_log_is_cut(script, ppolab):
     sizes = {"num_envs": 128, "num_steps": 16, "total_timesteps": 128 * 64}
-    result = train(script, env_id="CartPole-v1", env_kwargs={}, run_dir="runs/a", **sizes)
+    _, result = train(script, env_id="CartPole-v1", env_kwargs={}, run_dir="runs/a", **sizes)
     own = report.number(result["reward_last_tenth"])
     assert own != report.number(result["reward_100"])
     (log,) = Path("runs/a").glob("events.*")
@@ -255,8 +264,8 @@ def test_equal_and_missing_settings_do_not_split_a_method(monkeypatch):
     ],
 )
 def test_users_text_stays_text(typed, cell, monkeypatch):
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: figures.append(x) or save(x, *a, **k))
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: figures.append(x) or SAVE(x, *a, **k))
     store("a", 1, settings={"note": typed, "env_kwargs": {"path": typed}})
     store("b", 2, settings={"note": "two\nlines", "env_kwargs": {"path": "plain"}})
     first, second = rows(page())

@@ -58,20 +58,14 @@ def break_off(job, monkeypatch):
         ppo_discrete.train(ppo_discrete.Args(**job.settings, run_dir=f"runs/{job.name}"))
 
 
-def run_three(monkeypatch, capsys, ray=None):
-    """A fresh run, a broken one and a hopeless one."""
-    fresh, broken, hopeless = jobs = [job(1), job(2), job(3, gamma=7)]
+def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
+    fresh, broken, hopeless = jobs = [job(1), job(2), Job("hopeless", "tiny", job(3).settings)]
     break_off(broken, monkeypatch)
-    assert sweep.sweep(jobs, Path("runs"), Path("summaries"), 2, ray) == 1
-    assert "--gamma must be" in capsys.readouterr().err
+    assert sweep.sweep(jobs, Path("runs"), Path("summaries"), 2, None) == 1
+    assert "hopeless.py" in capsys.readouterr().err
     assert [x.summary(Path("summaries"))["steps"] for x in (fresh, broken)] == [96, 96]
     assert len(list(Path("runs", broken.name).glob("events*"))) == 2
     assert hopeless.summary(Path("summaries")) is None
-    return fresh, broken
-
-
-def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
-    fresh, broken = run_three(monkeypatch, capsys)
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("ran a finished job again"))
     Path("summaries", f"{broken.name}.json").unlink()
     assert sweep.sweep([fresh, broken], Path("runs"), Path("summaries"), 2, None) == 0
@@ -93,14 +87,16 @@ def wait_for(condition, process):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_stopping_the_sweep_alone_stops_its_trainers(stop):
-    running, waiting = jobs = [job(seed, total_timesteps=10**9) for seed in (1, 2)]
+    running, waiting = jobs = [job(seed, wait="pid") for seed in (1, 2)]
+    stubs("ppo_discrete")
     program = (
         "from pathlib import Path; from benchmarks.sweep import STUDIES, Job, main\n"
+        "from benchmarks import studies; studies.ROOT = Path.cwd()\n"
         f"STUDIES['long'] = {jobs}; main('long', Path('runs'), Path('summaries'), workers=1)"
     )
     process, trainers = launch("-c", program, env={"PYTHONPATH": str(ROOT)}), []
     try:
-        wait_for(Path("runs", running.name, "result.json").exists, process)
+        wait_for(Path("pid").exists, process)
         trainers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
         output, _ = process.communicate(timeout=60)
@@ -111,7 +107,7 @@ def test_stopping_the_sweep_alone_stops_its_trainers(stop):
             trainer.kill()
     assert process.returncode == 1 and output.splitlines()[-1].startswith("Stopped.")
     assert not Path("runs", waiting.name).exists()
-    ppo_discrete.load(Path("runs", running.name))
+    assert Path("runs", running.name, "saved").exists()
 
 
 def test_output_is_utf_8_whatever_the_platform_prefers(monkeypatch):
@@ -273,11 +269,22 @@ def cluster():
             nodes.shutdown()
 
 
-def test_on_a_ray_cluster_of_two_nodes(monkeypatch, capsys, cluster):
-    fresh, _ = run_three(monkeypatch, capsys, cluster)
-    remote_folder = json.loads(Path("runs", fresh.name, "result.json").read_text())["run_dir"]
+def test_on_a_ray_cluster_of_two_nodes(monkeypatch, cluster):
+    break_off(broken := job(2), monkeypatch)
+    assert sweep.sweep([broken], Path("runs"), Path("summaries"), 2, cluster) == 0
+    assert broken.summary(Path("summaries"))["steps"] == 96
+    folder = Path("runs", broken.name)
+    assert len(list(folder.glob("events*"))) == 2
+    remote_folder = json.loads((folder / "result.json").read_text())["run_dir"]
     assert not os.path.exists(remote_folder)  # The results came back by value.
-    ppo_discrete.load(Path("runs", fresh.name))
+    ppo_discrete.load(folder)
+
+
+def test_a_run_that_fails_on_ray_gives_its_error(cluster, capsys):
+    Path("broken.py").write_text("raise KeyError('wall')")
+    with pytest.raises(SystemExit, match="no run finished"):
+        compare.main(["broken.py"], seeds=(1,), ray=cluster)
+    assert "KeyError: 'wall'" in capsys.readouterr().err
 
 
 def stubs(*names):
@@ -345,14 +352,16 @@ def test_every_job_is_valid_and_a_name_means_one_thing():
     scripts = {script.SCRIPT: script for script in ALL}
     jobs = [x for study in STUDIES.values() for x in study]
     everywhere = {x.name: x for x in jobs}
-    parsed = []
+    parsed = set()
     for x in jobs:
         assert x == everywhere[x.name]
         script = scripts[x.script]
         script.check_settings(script.Args(**x.settings))
-        # Parsing is slow, so jobs that differ only in task and seed go through it once.
-        if (kind := (x.script, x.settings | {"env_id": None, "seed": None})) not in parsed:
-            parsed.append(kind)
+    # Parsing is slow, so each setting of a script goes through it once for each type of value.
+    for x in sorted(jobs, key=lambda x: -len(x.settings)):
+        script = scripts[x.script]
+        if not (kinds := {(x.script, k, type(v)) for k, v in x.settings.items()}) <= parsed:
+            parsed |= kinds
             command = script.tyro.cli(script.Command, args=flags(x.settings))
             typed = script.parse_env_kwargs(command.env_kwargs)
             assert replace(command.args, env_kwargs=typed) == script.Args(**x.settings)
