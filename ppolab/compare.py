@@ -23,12 +23,12 @@ import numpy as np
 import tyro
 
 from ppolab import report
-from ppolab.batch import run_all
+from ppolab.batch import check_workers, run_all
 from ppolab.launch import Program
 from ppolab.report import Groups, Summary
 from ppolab.scripts import ROOT, flags, locate
 from ppolab.summaries import RETURN, flaw_in, is_result, read_json, write_summary
-from ppolab.text import number, verbatim
+from ppolab.text import home, number, verbatim
 
 _Choice = dict[str, str]  # One value, as typed, for each setting that varies.
 _RESERVED = {
@@ -226,18 +226,14 @@ def _describe(choice: _Choice) -> str:
 # ---- From the runs to a verdict ------------------------------------------------------------------
 
 
-def verdict(
-    name: str, runs: list[Summary], base: str, base_runs: list[Summary], by_last_tenth: bool = False
-) -> str:
+def verdict(name: str, runs: list[Summary], base: str, base_runs: list[Summary]) -> str:
     """A method against a baseline, by Welch's 95% interval for the difference of their means."""
-    both = [runs, base_runs]
-    by_last_tenth, (new, old) = report.scores_of(both, by_last_tenth or report.has_team(both))
-    metric = "the last tenth's return" if by_last_tenth else "`reward_100`"
+    new, old = report.scores_of(runs), report.scores_of(base_runs)
     name, base = verbatim(name), verbatim(base)
-    scores = f"{metric} is {number(new.mean())} against {number(old.mean())}"
+    scores = f"the last tenth's return is {number(new.mean())} against {number(old.mean())}"
     seeds = f"{len(new)} and {len(old)} seeds"
     if min(len(new), len(old)) < 2:
-        return f"{name} against {base}: too close to tell from {seeds}. Each needs two. {scores}."
+        return f"{name} against {base}: too close to tell from {seeds} (each needs two): {scores}."
     if np.array_equal(new, old):
         return f"{name} against {base}: too close to tell. Every seed scored the same: {scores}."
     gain, margin = new.mean() - old.mean(), report.welch_margin([new, old], [1, -1])
@@ -246,7 +242,7 @@ def verdict(
         f"(95% interval, {seeds})."
     )
     if not report.better_side(new, old):
-        return f"{name} against {base}: too close to tell. {evidence}"
+        return f"{name} against {base}: too close to tell: {evidence}"
     return f"{name} is {'better' if gain > 0 else 'worse'} than {base}: {evidence}"
 
 
@@ -350,7 +346,7 @@ def main(
         vary: Settings to cross, such as gamma=0.9,0.99 norm_obs=true,false env_kwargs.size=5,8.
             The first value of each is the baseline.
         out: The folder for the runs, the curves and the table.
-        workers: How many runs this machine does at once.
+        workers: How many runs this machine does at once, up to 1024.
         ray: The address of a Ray cluster to run on instead, or auto.
     """
     words = [*scripts, *script_flags]  # With no option between them, tyro cannot tell them apart.
@@ -360,11 +356,10 @@ def main(
         sys.exit("error: name a script first, such as ppo_discrete.py.")
     if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
         sys.exit("error: --seeds takes different whole numbers from 0 up, such as 1 2 3.")
-    if workers < 1:
-        sys.exit(f"error: --workers must be 1 or more, not {workers}.")
+    check_workers(workers)
     choices = _choices([word for group in vary for word in group], shared)
     try:
-        if failed := _compare(scripts, shared, choices, seeds, out.expanduser(), workers, ray):
+        if failed := _compare(scripts, shared, choices, seeds, home(out), workers, ray):
             sys.exit(f"{failed} of the runs failed. The same command tries them again.")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")

@@ -12,27 +12,22 @@ import numpy as np
 from ppolab.advice import findings
 from ppolab.picture import draw
 from ppolab.record import Record
-from ppolab.scripts import own_command, run_folder
-from ppolab.summaries import RETURN
+from ppolab.scripts import flags, own_command, run_folder
+from ppolab.summaries import RETURN, read_json
 from ppolab.text import number, one_line
 
 
 def _scores(run: Record) -> list[str]:
-    returns, lines = run.values(RETURN), []
+    returns, (end, stand_in), lines = run.values(RETURN), run.score(), []
     if len(returns):
-        # In a run of few episodes, a tenth may hold none.
-        few = run.settings.get("num_envs", 1)
-        first, last = run.values(RETURN, 0, 0.1), run.values(RETURN, 0.9, 1)
-        start, end = (
-            (first if len(first) else returns[:few]),
-            (last if len(last) else returns[-few:]),
-        )
-        stored = None if run.live else run.result.get("reward_last_tenth")
-        lines.append(
-            f"The return went from {number(start.mean())} to {number(stored or end.mean())}."
-        )
-    elif run.result["reward_100"] is not None:
-        lines.append(f"The last 100 episodes have a mean of {number(run.result['reward_100'])}.")
+        first = run.values(RETURN, 0, 0.1)  # In a run of few episodes, it may hold none.
+        start = number((first if len(first) else returns[: run.settings.get("num_envs", 1)]).mean())
+        moved = f"began at {start}" if np.isnan(end) else f"went from {start} to {number(end)}"
+        lines.append(f"The return {moved}.")
+    elif not np.isnan(end):
+        lines.append(f"The return ended at {number(end)}.")
+    if stand_in and not np.isnan(end):
+        lines.append(f"The run has recorded no reward_last_tenth, so the end is {stand_in}.")
     if len(tests := run.values("test/return")):
         lines.append(f"The best test had {number(tests.max())}, and the last {number(tests[-1])}.")
     return lines
@@ -55,12 +50,16 @@ def _advice(run: Record) -> list[str]:
 
 
 def _resume(run: Record) -> str:
-    """The command that goes on with a run, and with any tests of it."""
+    """The command that goes on with a run, and with any tests of it as they were."""
     words = ["--resume", str(run.folder)]
-    if "test/return" not in run.curves:
+    if isinstance(tests := read_json(run.folder / "tests.json"), dict):
+        options = {name: tests.get(name) for name in ("test_every", "episodes", "stop_at")}
+    elif "test/return" in run.curves:  # An older run, whose curve tells only how often it tested.
+        options = {"test_every": round(np.diff(run.curves["test/return"][:, 0], prepend=0).mean())}
+    else:
         return one_line(shlex.join([*run.launcher(), *words]))
-    every = f"{np.diff(run.curves['test/return'][:, 0], prepend=0).mean():.0f}"
-    return own_command("train", str(run.script_file()), "--test-every", every, "--", *words)
+    given = flags({name: str(x).removesuffix(".0") for name, x in options.items() if x is not None})
+    return own_command("train", str(run.script_file()), *given, "--", *words)
 
 
 def main(run: Path, /) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import re
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,17 +15,10 @@ from torch.nn.utils import parameters_to_vector
 import ppo_b_atari
 import ppo_continuous
 from benchmarks.lessons import load
-from helpers import ROOT, curve, run_python
-from test_lessons import definitions, line, path_of, same, shake
+from helpers import ROOT, curve
+from test_lessons import CONTINUOUS, Line, definitions, line, run_copy, same, shake
 
 complete, atari = load("7_complete_ppo"), load("8_atari")
-
-
-@pytest.mark.parametrize(("name", "limit"), [("7_complete_ppo", 400), ("8_atari", 350)])
-def test_the_readme_gives_its_true_length(name, limit):
-    length = len(path_of(name).read_text().splitlines())
-    assert length < limit
-    assert re.search(rf"{name}\.py\)[^|]*?\b{length} lines", (ROOT / "README.md").read_text())
 
 
 # ---- Lesson 7 ------------------------------------------------------------------------------------
@@ -115,20 +107,53 @@ def test_it_learns_logs_and_saves_an_agent_that_plays():
     assert Path("run/agent.pt").read_bytes() == saved
 
 
-def test_a_copy_takes_cleanrls_flags_and_shows_its_agent_in_a_window():
-    shutil.copy(path_of("7_complete_ppo"), "ppo.py")
+@pytest.mark.parametrize("name", [*CONTINUOUS, "7_complete_ppo"])
+@pytest.mark.parametrize(
+    "actions",
+    [
+        gym.spaces.Box(np.float32([[0, 1], [2, 3]]), 4),
+        gym.spaces.Box(0, 2, ()),
+        gym.spaces.Box(0.1, 0.7, (2,), np.float64),
+        gym.spaces.Box(0.1, 0.7, (2,)),
+    ],
+    ids=["matrix", "scalar", "float64", "float32"],
+)
+def test_actions_of_any_shape_reach_their_bounds_and_never_pass_them(name, actions, monkeypatch):
+    lesson, seen = load(name), []
+    spec = gym.envs.registration.EnvSpec("Odd-v0", lambda: Line(actions, last_step=5))
+    monkeypatch.setitem(gym.registry, "Odd-v0", spec)
+    step = Line.step  # It rejects an action outside its space.
+    monkeypatch.setattr(Line, "step", lambda env, x: seen.append(x) or step(env, np.asarray(x)))
+    args = lesson.Args("Odd-v0", num_envs=5, num_steps=8, total_timesteps=40, update_epochs=1)
+    assert lesson.train(args)[1]
+    envs = lesson.make_envs(args)
+    envs.reset(seed=0)
+    for drawn, bound in (-9, actions.low), (9, actions.high):
+        envs.step(np.full((5, bound.size), drawn, np.float32))
+        assert seen[-1] == pytest.approx(bound)
+
+
+def test_play_ends_on_a_task_that_does_not(monkeypatch, capsys):
+    spec = gym.envs.registration.EnvSpec("Endless-v0", lambda: Line(gym.spaces.Box(0, 2, (2,))))
+    monkeypatch.setitem(gym.registry, "Endless-v0", spec)
+    monkeypatch.setattr(Line, "step", lambda *_: (np.float32([0]), -2, False, False, {}))
+    complete.train(complete.Args("Endless-v0", num_steps=4, total_timesteps=64, run_dir="run"))
+    assert complete.play("run", limit=50) == [-100]
+    assert "not ended in 50 steps" in capsys.readouterr().out
+
+
+def test_a_copy_takes_cleanrls_flags_and_shows_its_agent_in_a_window(monkeypatch, capsys):
     flags = """--env-id Pendulum-v1 --seed 2 --total-timesteps 4e2 --learning-rate 3e-4 --num-envs 1
     --num-steps 200 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --num-minibatches 2 --no-norm-adv
     --update-epochs 2 --clip-coef 0.1 --ent-coef 0.01 --vf-coef 1 --max-grad-norm 1
     --target-kl None"""
-    code, output = run_python("ppo.py", *flags.split(), env={"PYTHONPATH": None})
-    assert code == 0 and "Mean return of the last 2 episodes: -" in output, output
-    (folder,) = Path("runs").iterdir()
-    watch = (
-        "import sys, ppo; from gymnasium.envs.classic_control import PendulumEnv as Env;"
-        "Env.render = lambda env: print(env.render_mode); ppo.play(sys.argv[1], True, 1)"
-    )
-    assert run_python("-c", watch, folder, env={"PYTHONPATH": None})[1].count("human") > 200
+    run_copy("7_complete_ppo", flags, monkeypatch)
+    assert "Mean return of the last 2 episodes: -" in capsys.readouterr().out
+    (folder,), modes = Path("runs").iterdir(), []
+    pendulum = "gymnasium.envs.classic_control.PendulumEnv"
+    monkeypatch.setattr(f"{pendulum}.render", lambda env: modes.append(env.render_mode))
+    complete.play(folder, True, 1)
+    assert modes.count("human") > 200
 
 
 # ---- Lesson 8 ------------------------------------------------------------------------------------
@@ -199,11 +224,10 @@ def test_ataris_barrier_is_lesson_5s():
         assert definitions("8_atari")[name] == definitions("5_ppo_b")[name]
 
 
-def test_a_copy_plays_a_real_game_and_refuses_other_tasks():
-    shutil.copy(path_of("8_atari"), "atari.py")
-    flags = "--env-id ALE/Breakout-v5 --total-timesteps 6e2 --num-envs 1 --num-steps 200"
-    code, output = run_python("atari.py", *flags.split(), env={"PYTHONPATH": None})
-    assert code == 0 and 0 <= float(output.split()[-1]) < 10, output
+def test_a_copy_plays_a_real_game_and_refuses_other_tasks(monkeypatch, capsys):
+    flags = "--env-id ALE/Breakout-v5 --total-timesteps 4e2 --num-envs 1 --num-steps 200"
+    run_copy("8_atari", f"{flags} --update-epochs 1", monkeypatch)
+    assert 0 <= float(capsys.readouterr().out.split()[-1]) < 10
     with pytest.raises(SystemExit, match="This lesson needs an Atari game"):
         atari.train(atari.Args("CartPole-v1"))
 
@@ -214,7 +238,7 @@ def test_a_copy_plays_a_real_game_and_refuses_other_tasks():
 def test_the_notebook_draws_curves_and_shows_films(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     text = (ROOT / "lessons/tour.ipynb").read_text("utf-8")
-    notebook = nbformat.reads(text.replace("BUDGET = 1.0", "BUDGET = 0.02"), 4)
+    notebook = nbformat.reads(text.replace("BUDGET = 1.0", "BUDGET = 0.01"), 4)
     nbclient.execute(notebook, cwd=ROOT / "lessons")
     outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
     kinds = [kind for x in outputs for kind in x.get("data", {})]

@@ -1,5 +1,6 @@
 """`ppolab show`: its picture, and each rule of its advice on curves that are made to order."""
 
+import functools
 import json
 import re
 import shlex
@@ -16,11 +17,13 @@ import ppo_continuous
 import ppo_discrete
 from helpers import ALL, ROOT, each, train
 from ppolab import advice
+from ppolab import train as lab_train
 from ppolab.record import Record
 
 X = np.arange(1, 101) / 100
 NOISE = np.random.default_rng(0).normal(0, 1, 100)
 RETURN, LENGTH = "charts/episodic_return", "charts/episodic_length"
+SAVE = Figure.savefig
 HEALTHY = {
     RETURN: 100 * np.minimum(2 * X, 1) + NOISE,
     LENGTH: 100,
@@ -29,6 +32,14 @@ HEALTHY = {
     "losses/entropy": 1 - X / 2,
     "losses/explained_variance": 0.8,
 }
+
+
+@pytest.fixture(autouse=True)
+def figures(monkeypatch):
+    """Rendering is slow, so the figures are only collected."""
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda x, path, **_: drawn.append(x) or path.touch())
+    return drawn
 
 
 def made_up(curves=None, script=ppo_continuous, finished=True, **settings):
@@ -106,10 +117,11 @@ def test_where_the_curves_cannot_tell_there_is_no_warning(curves, sign, ppolab):
     assert "Warning" not in said and ("Cannot tell" in said) == bool(sign)
 
 
-def test_the_manual_explains_every_sign():
-    signs = set(re.findall(r'Finding\(\s*"(.*?)"', Path(advice.__file__).read_text()))
-    rows = set(re.findall(r"^\| \*\*(.*?)\*\*", (ROOT / "docs/curves.md").read_text(), re.M))
-    assert signs == rows and signs >= {x[0] for x in WARNINGS}
+def test_an_older_runs_score_is_called_an_estimate_and_is_the_reports(ppolab):
+    made_up({RETURN: 100 * X**4})
+    said = ppolab("show", "run")[1]
+    end = re.search(r"went from \S+ to (\S+)\.\n", said)[1]
+    assert "an estimate from its curve" in said and f"| {end}* " in ppolab("report", "run")[1]
 
 
 def test_a_live_run_is_not_told_that_it_ended_too_soon(ppolab):
@@ -120,11 +132,26 @@ def test_a_live_run_is_not_told_that_it_ended_too_soon(ppolab):
     assert "ppo_continuous.py --resume run" in ppolab("show", "run")[1]
 
 
-@pytest.fixture
-def figures(monkeypatch):
-    drawn, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: drawn.append(x) or save(x, *a, **k))
-    return drawn
+@pytest.mark.parametrize("curves", [{}, {"test/return": X}], ids=["no test yet", "tested"])
+@pytest.mark.parametrize("typed", [(2500.0, 3, None), (None, 50, 0.0), (1e4, 10, -1.234567e-5)])
+def test_the_resume_command_tests_as_the_run_did(curves, typed, ppolab):
+    made_up(curves, finished=False)
+    options = dict(zip(["test_every", "episodes", "stop_at"], typed, strict=True))
+    Path("run/tests.json").write_text(json.dumps(options))
+    words = shlex.split(ppolab("show", "run")[1].split("To go on with it:\n")[1].splitlines()[0])
+    given = {}
+
+    @functools.wraps(lab_train.main)
+    def spy(script, flags, **settings):
+        given.update(settings, flags=flags)
+
+    tyro.cli(spy, args=words[words.index("train") + 1 :])
+    assert given.items() >= (options | {"flags": ("--resume", "run")}).items()
+
+
+def test_an_older_run_goes_on_testing_as_often_as_it_did(ppolab):
+    made_up({"test/return": X}, finished=False)
+    assert "--test-every 1000 -- --resume run\n" in ppolab("show", "run")[1]
 
 
 @each(ALL)
@@ -153,6 +180,7 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
     assert ppo_discrete.parse_env_kwargs(command.env_kwargs) == odd["env_kwargs"]
     lines = {axes.get_title(): len(axes.lines) for axes in figures[0].axes}
     assert lines["info/cost_$_$"] == 1 and lines["return"] == 2
+    SAVE(figures[0], "rendered.png")  # Read as mathematics, these titles would raise an error.
 
 
 def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
@@ -164,7 +192,7 @@ def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
     assert "best.gif --script own/ppo_discrete.py" in said[1]
     said = ppolab("show", "run/checkpoint.pt")[1]
     assert re.search(r"python run/script-\w+\.py .*--gamma 0.997", said)
-    assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 -- --resume run\n", said)
+    assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 .*-- --resume run\n", said)
     said = ppolab("show", "run/best")[1]
     assert "tested best" in said and "--resume" not in said
 

@@ -18,6 +18,14 @@ from helpers import ROOT, run_python, train
 from ppolab import report
 from ppolab.summaries import RETURN, find_summaries, summarise, write_summary
 
+SAVE = Figure.savefig
+
+
+@pytest.fixture(autouse=True)
+def unrendered(monkeypatch):
+    """Rendering is slow, so only the tests that look at a picture do it."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
 
 def store(path, score, seed=1, settings=None, **changes):
     """Write the summary of a made-up run."""
@@ -25,6 +33,7 @@ def store(path, score, seed=1, settings=None, **changes):
         "script": "ppo_discrete",
         "steps": 100,
         "finished": True,
+        "reward_last_tenth": score,
         "reward_100": score,
         "reward_all": score,
         "settings": {"env_id": "Task-v0", "env_kwargs": {}, "seed": seed} | (settings or {}),
@@ -53,7 +62,8 @@ def test_a_summary_holds_the_curve_of_the_run():
     assert summary["reward_20"] == summary["reward_100"] == 4.5
 
 
-def test_a_users_own_runs():
+def test_a_users_own_runs(monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", SAVE)
     for seed in 1, 2:
         for gamma in 0.5, 0.9:
             train(ppo_discrete, seed=seed, gamma=gamma)
@@ -67,19 +77,47 @@ def test_a_users_own_runs():
     assert np.array(Image.open("report/curves.png")).std() > 5
 
 
-def test_the_last_tenth_worked_values():
-    def run(*points):
-        return {"steps": 1000, "curves": {RETURN: points}}
+@pytest.mark.parametrize(
+    ("changes", "cell"),
+    [
+        ({"reward_last_tenth": 8}, "8.00"),
+        ({"reward_last_tenth": 0}, "0.00"),
+        ({"reward_last_tenth": 8, "curves": {}}, "8.00"),
+        ({}, "3.00*"),
+        ({"curves": {RETURN: [[50, 9]]}}, "1.00**"),
+        ({"curves": {}, "mean_reward_100": 0.5}, "0.50**"),
+    ],
+)
+def test_the_score_is_the_runs_own_and_a_stand_in_is_marked(changes, cell):
+    curves = {RETURN: [[50, 0], [90, 1], [95, 2], [100, 4]]}
+    store("a", 1, **{"reward_last_tenth": None, "curves": curves} | changes)
+    text = page()
+    assert rows(text)[0][3:5] == [cell.strip("*"), f"{cell} (1)"]
+    assert ("marks a run" in text) == ("*" in cell)
 
-    rising, flat = run([500, 0], [900, 1], [950, 2], [1000, 4]), run([1000, 7])
-    assert report.last_tenth([rising]) == "3.00"
-    assert report.last_tenth([rising, flat]) == "5.00 (3.00 to 7.00)"
-    assert report.last_tenth([rising, run([500, 9])]) == "no episode"
+
+@pytest.mark.parametrize("script", [ppo_discrete, dice_ppo], ids=["lone", "team"])
+def test_report_and_show_agree_with_a_run_of_many_copies_whose_log_is_cut(script, ppolab):
+    sizes = {"num_envs": 128, "num_steps": 16, "total_timesteps": 128 * 64}
+    _, result = train(script, env_id="CartPole-v1", env_kwargs={}, run_dir="runs/a", **sizes)
+    own = report.number(result["reward_last_tenth"])
+    assert own != report.number(result["reward_100"])
+    (log,) = Path("runs/a").glob("events.*")
+    for share in 1, 0.9, 0:
+        log.write_bytes(log.read_bytes()[: int(share * log.stat().st_size)])
+        assert rows(page())[0][3] == own
+        assert re.search(f"The return .* {own}\\.\n", ppolab("show", "runs/a")[1])
+
+
+def test_the_stored_agents_have_their_scores():
+    results = [json.loads(x.read_text()) for x in ROOT.glob("agents/*/result.json")]
+    expected = sorted(report.number(x["reward_last_tenth"]) for x in results)
+    assert expected and sorted(row[3] for row in rows(page(ROOT / "agents"))) == expected
 
 
 def test_wins_and_interquartile_mean_worked_values():
     def runs(*scores):
-        return [{"reward_100": score, "reward_all": -score} for score in scores]
+        return [{"reward_last_tenth": score, "reward_all": -score} for score in scores]
 
     groups = {
         "first": {"a": runs(6, 10), "b": runs(0, 2)},
@@ -97,14 +135,13 @@ def test_wins_and_interquartile_mean_worked_values():
 
 def test_a_team_is_ranked_by_the_last_tenth_and_by_all_its_agents():
     def run(best, end, **more):
-        curves = {RETURN: [[100, end]]}
-        return {"reward_100": best, "reward_all": best, "steps": 100, "curves": curves} | more
+        return {"reward_100": best, "reward_all": best, "reward_last_tenth": end} | more
 
     agents = [{"reward_all": 6, "episodes": 1}, {"reward_all": 2, "episodes": 3}]
     table = report.comparison_table(
         {"a": {"team": [run(6, 9, agents=agents)], "lone": [run(7, 8)]}}
     )
-    assert "Won on the last tenth's return" in table and "| team | 1 | 0 | 1.00 |" in table
+    assert "| team | 1 | 0 | 1.00 |" in table
     table = report.comparison_table(
         {"a": {"team": [run(6, 1, agents=agents)], "lone": [run(4, 8)]}}
     )
@@ -227,8 +264,8 @@ def test_equal_and_missing_settings_do_not_split_a_method(monkeypatch):
     ],
 )
 def test_users_text_stays_text(typed, cell, monkeypatch):
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: figures.append(x) or save(x, *a, **k))
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda x, *a, **k: figures.append(x) or SAVE(x, *a, **k))
     store("a", 1, settings={"note": typed, "env_kwargs": {"path": typed}})
     store("b", 2, settings={"note": "two\nlines", "env_kwargs": {"path": "plain"}})
     first, second = rows(page())
@@ -248,7 +285,7 @@ def test_files_are_utf_8_in_any_locale():
     store("a", 1, settings={"env_id": "Größe-μ-v0"})
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     env = ascii_only | {"PYTHONPATH": str(ROOT)}
-    code, output = run_python("-m", "benchmarks.report", "runs", env=env)
+    code, output = run_python("-m", "ppolab", "report", "runs", env=env)
     assert code == 0, output
     assert "| Größe-μ-v0 |" in Path("report/table.md").read_text("utf-8")
 

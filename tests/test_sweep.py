@@ -13,9 +13,11 @@ import psutil
 import pytest
 
 import ppo_discrete
-from benchmarks import compare, lessons, manual, report, studies, sweep
+from benchmarks import lessons, manual, studies, sweep
 from benchmarks.studies import STUDIES, Job, flags
 from helpers import ALL, ROOT, launch, tiny
+from ppolab import compare, report
+from ppolab.cluster import launch_packed, unpack
 
 # A trainer that needs no torch. It records what it was given, or waits to be stopped.
 STUB = """
@@ -56,26 +58,25 @@ def break_off(job, monkeypatch):
         ppo_discrete.train(ppo_discrete.Args(**job.settings, run_dir=f"runs/{job.name}"))
 
 
-def run_three(monkeypatch, capsys, ray=None):
-    """A fresh run, a broken one and a hopeless one."""
-    fresh, broken, hopeless = jobs = [job(1), job(2), job(3, gamma=7)]
+def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
+    fresh, broken, hopeless = jobs = [job(1), job(2), Job("hopeless", "tiny", job(3).settings)]
     break_off(broken, monkeypatch)
-    assert sweep.sweep(jobs, Path("runs"), Path("summaries"), 2, ray) == 1
-    assert "--gamma must be" in capsys.readouterr().err
+    assert sweep.sweep(jobs, Path("runs"), Path("summaries"), 2, None) == 1
+    assert "hopeless.py" in capsys.readouterr().err
     assert [x.summary(Path("summaries"))["steps"] for x in (fresh, broken)] == [96, 96]
     assert len(list(Path("runs", broken.name).glob("events*"))) == 2
     assert hopeless.summary(Path("summaries")) is None
-    return fresh, broken
-
-
-def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
-    fresh, broken = run_three(monkeypatch, capsys)
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("ran a finished job again"))
     Path("summaries", f"{broken.name}.json").unlink()
     assert sweep.sweep([fresh, broken], Path("runs"), Path("summaries"), 2, None) == 0
     assert broken.summary(Path("summaries"))
     assert sweep.sweep([job(1, gamma=0.5)], Path("runs"), Path("summaries"), 2, None) == 1
     assert "other settings" in capsys.readouterr().err
+
+
+def test_too_many_workers_are_refused_at_once():
+    with pytest.raises(SystemExit, match="from 1 to 1024"):
+        sweep.main("a2c", workers=1025)
 
 
 def wait_for(condition, process):
@@ -86,14 +87,16 @@ def wait_for(condition, process):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_stopping_the_sweep_alone_stops_its_trainers(stop):
-    running, waiting = jobs = [job(seed, total_timesteps=10**9) for seed in (1, 2)]
+    running, waiting = jobs = [job(seed, wait="pid") for seed in (1, 2)]
+    stubs("ppo_discrete")
     program = (
         "from pathlib import Path; from benchmarks.sweep import STUDIES, Job, main\n"
+        "from benchmarks import studies; studies.ROOT = Path.cwd()\n"
         f"STUDIES['long'] = {jobs}; main('long', Path('runs'), Path('summaries'), workers=1)"
     )
     process, trainers = launch("-c", program, env={"PYTHONPATH": str(ROOT)}), []
     try:
-        wait_for(Path("runs", running.name, "result.json").exists, process)
+        wait_for(Path("pid").exists, process)
         trainers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
         output, _ = process.communicate(timeout=60)
@@ -104,18 +107,18 @@ def test_stopping_the_sweep_alone_stops_its_trainers(stop):
             trainer.kill()
     assert process.returncode == 1 and output.splitlines()[-1].startswith("Stopped.")
     assert not Path("runs", waiting.name).exists()
-    ppo_discrete.load(Path("runs", running.name))
+    assert Path("runs", running.name, "saved").exists()
 
 
 def test_output_is_utf_8_whatever_the_platform_prefers(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     source = "import os; print('μ → 世', flush=True); os.write(1, bytes([255]))"
-    assert sweep.launch_packed(source, [], {})[:2] == (0, "μ → 世\n\ufffd")
+    assert launch_packed(source, [], {})[:2] == (0, "μ → 世\n\ufffd")
 
 
 def test_a_damaged_summary_is_made_again():
     ppo_discrete.train(ppo_discrete.Args(**job(1).settings, run_dir=f"runs/{job(1).name}"))
-    sweep.unpack({f"{job(1).name}.json": b""}, Path("summaries"))
+    unpack({f"{job(1).name}.json": b""}, Path("summaries"))
     assert sweep.sweep([job(1)], Path("runs"), Path("summaries"), 1, None) == 0
     assert job(1).summary(Path("summaries"))["steps"] == 96
 
@@ -125,7 +128,7 @@ def finish(job, **changes):
     settings = asdict(ppo_discrete.Args(**job.settings))
     run = {"script": job.script, "steps": 96, "finished": True, "reward_100": 1, "reward_all": 1}
     result = json.dumps(run | {"settings": settings} | changes).encode()
-    sweep.unpack({"result.json": result}, Path("runs", job.name))
+    unpack({"result.json": result}, Path("runs", job.name))
 
 
 def store(*jobs):
@@ -136,7 +139,7 @@ def store(*jobs):
 def gathered(monkeypatch):
     """An empty file for all of a script's summaries. Nothing may train."""
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
-    sweep.unpack({"ppo_discrete.jsonl": b""}, Path("summaries"))
+    unpack({"ppo_discrete.jsonl": b""}, Path("summaries"))
     return Path("summaries/ppo_discrete.jsonl")
 
 
@@ -182,7 +185,7 @@ def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
     table = manual._short_table("a2c")
     for x in jobs:
         run = {key: value for key, value in x.summary().items() if key != "name"}
-        sweep.unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
+        unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
     (folder / "ppo_continuous.jsonl").touch()
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
     sweep.main("a2c", summaries=folder)
@@ -197,7 +200,7 @@ def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
 @pytest.mark.parametrize("layout", ["a line", "a file"])
 def test_a_study_keeps_its_runs_when_a_default_changes(layout, monkeypatch):
     default = Job("ppo_discrete", "default", {"env_id": "CartPole-v1", "seed": 1})
-    sweep.unpack({"ppo_discrete.jsonl": b""} if layout == "a line" else {}, Path("summaries"))
+    unpack({"ppo_discrete.jsonl": b""} if layout == "a line" else {}, Path("summaries"))
     finish(default)
     store(default)
     old = {"gamma": ppo_discrete.Args.gamma}
@@ -266,11 +269,22 @@ def cluster():
             nodes.shutdown()
 
 
-def test_on_a_ray_cluster_of_two_nodes(monkeypatch, capsys, cluster):
-    fresh, _ = run_three(monkeypatch, capsys, cluster)
-    remote_folder = json.loads(Path("runs", fresh.name, "result.json").read_text())["run_dir"]
+def test_on_a_ray_cluster_of_two_nodes(monkeypatch, cluster):
+    break_off(broken := job(2), monkeypatch)
+    assert sweep.sweep([broken], Path("runs"), Path("summaries"), 2, cluster) == 0
+    assert broken.summary(Path("summaries"))["steps"] == 96
+    folder = Path("runs", broken.name)
+    assert len(list(folder.glob("events*"))) == 2
+    remote_folder = json.loads((folder / "result.json").read_text())["run_dir"]
     assert not os.path.exists(remote_folder)  # The results came back by value.
-    ppo_discrete.load(Path("runs", fresh.name))
+    ppo_discrete.load(folder)
+
+
+def test_a_run_that_fails_on_ray_gives_its_error(cluster, capsys):
+    Path("broken.py").write_text("raise KeyError('wall')")
+    with pytest.raises(SystemExit, match="no run finished"):
+        compare.main(["broken.py"], seeds=(1,), ray=cluster)
+    assert "KeyError: 'wall'" in capsys.readouterr().err
 
 
 def stubs(*names):
@@ -305,7 +319,7 @@ def test_a_gpu_job_does_not_wait_on_a_cluster_with_none(cluster, monkeypatch, ca
 def test_stopping_on_ray_stops_the_trainer_and_fetches_what_it_saved(cluster):
     pid = Path("pid").absolute()
     words = *stubs("ppo_discrete"), "--seeds", 1, "--ray", cluster, "--", "--wait", pid
-    process = launch("-m", "benchmarks.compare", *words, env={"PYTHONPATH": str(ROOT)})
+    process = launch("-m", "ppolab", "compare", *words, env={"PYTHONPATH": str(ROOT)})
     try:
         wait_for(lambda: pid.exists() and pid.read_text(), process)
         trainer = psutil.Process(int(pid.read_text()))
@@ -338,14 +352,16 @@ def test_every_job_is_valid_and_a_name_means_one_thing():
     scripts = {script.SCRIPT: script for script in ALL}
     jobs = [x for study in STUDIES.values() for x in study]
     everywhere = {x.name: x for x in jobs}
-    parsed = []
+    parsed = set()
     for x in jobs:
         assert x == everywhere[x.name]
         script = scripts[x.script]
         script.check_settings(script.Args(**x.settings))
-        # Parsing is slow, so jobs that differ only in task and seed go through it once.
-        if (kind := (x.script, x.settings | {"env_id": None, "seed": None})) not in parsed:
-            parsed.append(kind)
+    # Parsing is slow, so each setting of a script goes through it once for each type of value.
+    for x in sorted(jobs, key=lambda x: -len(x.settings)):
+        script = scripts[x.script]
+        if not (kinds := {(x.script, k, type(v)) for k, v in x.settings.items()}) <= parsed:
+            parsed |= kinds
             command = script.tyro.cli(script.Command, args=flags(x.settings))
             typed = script.parse_env_kwargs(command.env_kwargs)
             assert replace(command.args, env_kwargs=typed) == script.Args(**x.settings)
