@@ -32,8 +32,10 @@ The K agents' networks run as one (`TeamMLP`), so every weight starts with the d
 The slow copies are the paper's target policies, hence `target_actor`.
 """
 
+import ctypes
 import math
 import os
+import platform
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -65,12 +67,13 @@ class Args:
     # The run.
     env_id: str = "HalfCheetah-v5"  # A Gymnasium id, or my_module:MyEnv-v0 for one of your own.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # For gym.make.
+    action_masks: Literal["any", "none"] = "any"  # Whether to apply a mask of legal actions.
     seed: Annotated[int, 0, 2**64] = 1  # The same seed and settings give the same run.
     total_timesteps: Steps = 1_000_000  # Steps of the whole team, rounded down to whole rollouts.
     agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... For networks this small, auto is the CPU.
-    threads: Count = 1  # Torch's CPU threads. More only pay for wide networks.
+    threads: Annotated[int, 1, 4096] = 1  # Torch's CPU threads. More only pay for wide networks.
     compile: bool = True  # Compile the update: a wait at the first launch, then much faster.
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
@@ -115,8 +118,7 @@ class Args:
     critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
     init_noise: Positive = 1.0  # Length of the first action noise, where the bounds are -1 and 1.
-    init_log_std: Annotated[float, -20, 20] | None = None  # Each first log std, over init_noise.
-    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
+    init_log_std: Annotated[float, -20, 20] | None = None  # If given, it replaces init_noise.
 
     @property
     def batch_size(self) -> int:
@@ -146,11 +148,10 @@ def learn(
         # 1. Play for a while, and scale what the networks will see of it.
         team.eval()  # If you add dropout, it is on only in the update.
         raw = collect(team, simulator, args.num_steps)
-        rollout = raw._replace(
-            obs=team.normaliser(raw.obs),
-            next_obs=team.normaliser(raw.next_obs),
-            reward=training.reward_scaler(raw) if args.norm_reward else raw.reward,
-        )
+        team.masked |= bool(raw.illegal.any())
+        if blind := team.normaliser.count == 0:  # It had no statistics yet, and so saw only zeros.
+            team.normaliser.observe(raw.obs)
+        rollout = scale(team, training, raw, args)
 
         # 2. Judge each action for the task, share the samples, and judge them for diversity.
         batch = estimate(team, rollout, args)
@@ -166,7 +167,8 @@ def learn(
 
         # 4. Adapt and report. The normaliser moves only now, so the update saw what really played.
         delayed_update(team.target_actor, team.actor, args.tau if args.delayed_update else 1)
-        team.normaliser.observe(raw.obs.flatten(0, 1))
+        if not blind:
+            team.normaliser.observe(raw.obs)
         losses = diagnose(team, batch, args)
         losses["gradient_cosine"] = cosine / (args.update_epochs * args.num_minibatches)
         if args.kl_coef > 0:
@@ -189,7 +191,7 @@ class Training:
         # Any weights that you add, such as a shared encoder's, learn from both sides' losses.
         others = [x for x in team.parameters() if x not in {*actors, *critics}]
         self.actor_adam, self.critic_adam = Adam(actors + others), Adam(critics + others)
-        self.reward_scaler = RewardScaler(args).to(team.device)
+        self.reward_scaler = RewardScaler(args)
         self.scoreboard = TeamScoreboard(team.size)
 
 
@@ -200,7 +202,8 @@ class Rollout(NamedTuple):
     """What happened in T steps of N environments."""
 
     obs: Tensor  # (T, N, D): what the agent saw...
-    action: Tensor  # (T, N, A): ...what it did, before `to_env` scaled that to the bounds...
+    illegal: Tensor  # (T, N, A): ...the discrete actions that a mask ruled out...
+    action: Tensor  # (T, N, A): ...what the agent did...
     reward: Tensor  # (T, N): ...and what it got for that.
     next_obs: Tensor  # (T, N, D): where the action led.
     terminated: Tensor  # (T, N): the task itself ended, so nothing more can be earned.
@@ -211,16 +214,24 @@ class Rollout(NamedTuple):
 @torch.no_grad()
 def collect(team: "Team", simulator: "Simulator", num_steps: int) -> Rollout:
     """Play on from where the last rollout stopped. For a step's info, see `Simulator.info`."""
-    steps = []
+    device, steps = team.device, []
     for _ in range(num_steps):
-        obs = simulator.obs  # (N, D)
-        features = team.normaliser(torch.as_tensor(obs, device=team.device))
-        policy = team.policy(features.unflatten(0, (team.size, -1)))  # Each acts in its own N / K.
+        obs, illegal = simulator.obs, simulator.illegal  # (N, D) and (N, A)
+        seen = team.normaliser(torch.as_tensor(obs)), torch.as_tensor(illegal)
+        # Each agent acts in its own environments: (N, ...) -> (K, N / K, ...).
+        policy = team.policy(*(x.unflatten(0, (team.size, -1)).to(device) for x in seen))
         action = team.sample(policy).flatten(0, 1).cpu().numpy()  # (N, A), or (N,) if discrete
         reward, next_obs, terminated, ended, real = simulator.step(team.to_env(action))
-        steps.append((obs, action, reward, next_obs, terminated, ended, real))
-    columns = map(np.array, zip(*steps, strict=True))
-    return Rollout(*(torch.as_tensor(x, device=team.device) for x in columns))
+        steps.append((obs, illegal, action, reward, next_obs, terminated, ended, real))
+    return Rollout(*(torch.as_tensor(np.array(x)) for x in zip(*steps, strict=True)))
+
+
+def scale(agent: "Team", training: Training, raw: Rollout, args: Args) -> Rollout:
+    """The rollout as the networks get it: free of the task's units, and on their device."""
+    obs, next_obs = agent.normaliser(raw.obs), agent.normaliser(raw.next_obs)
+    reward = training.reward_scaler(raw) if args.norm_reward else raw.reward
+    rollout = raw._replace(obs=obs, next_obs=next_obs, reward=reward.float())
+    return Rollout(*(x.to(agent.device) for x in rollout))
 
 
 # ---- 2. Estimate the advantages, of the task and of diversity ------------------------------------
@@ -230,6 +241,7 @@ class Batch(NamedTuple):
     """Samples to learn from, in one row for each agent."""
 
     obs: Tensor  # (K, B, D), normalised
+    illegal: Tensor  # (K, B, A)
     action: Tensor  # (K, B, A), or (K, B) if discrete
     old_output: Tensor  # (K, B, A): the collector's mean or logits...
     old_std: Tensor  # (K, B, A)
@@ -251,7 +263,7 @@ def estimate(team: "Team", rollout: Rollout, args: Args) -> Batch:
     if args.collaborate:
         rows, for_task = Rollout(*map(share, rows)), tuple(map(share, for_task))
     old_value, for_diversity = team.value(rows.obs), judge_diversity(team, rows, args)
-    batch = Batch._make([rows.obs, rows.action, *for_task, old_value, *for_diversity])
+    batch = Batch._make([rows.obs, rows.illegal, rows.action, *for_task, old_value, *for_diversity])
     batch = without_restarts(batch, rows.real)
 
     adv, diversity_adv = batch.adv, batch.diversity_adv
@@ -266,7 +278,7 @@ def judge_task(team: "Team", rows: Rollout, args: Args) -> tuple[Tensor, ...]:
     """Each agent judges the actions that it took itself. Gives Batch's old_output to target."""
     output = team.output(rows.obs)
     std = team.log_std.exp().expand(-1, output.shape[1], -1)
-    log_prob = team.distribution(output, std).log_prob(rows.action)
+    log_prob = team.distribution(output, std, rows.illegal).log_prob(rows.action)
     value, next_value = team.value(rows.obs), team.value(rows.next_obs)
     adv = gae_by_row(rows, value, next_value, args.gae_lambda, args)
     return output, std, log_prob, adv, value + adv
@@ -316,8 +328,9 @@ def judge_diversity(team: "Team", rows: Rollout, args: Args) -> tuple[Tensor, ..
     states where the agent differs.
     """
     states = rows.obs[:1] if args.collaborate else rows.obs  # Shared rows are all alike.
+    legal = ~rows.illegal  # Agents do not differ in an action that none of them may take.
     # (K learners, B, A) against (K copies, 1 or K learners, B, A) -> (K, B)
-    reward = diversity_reward(team.output(rows.obs), team.target_outputs(states))
+    reward = diversity_reward(team.output(rows.obs) * legal, team.target_outputs(states) * legal)
     if args.diversity_value_network:
         value, next_value = team.diversity_value(rows.obs), team.diversity_value(rows.next_obs)
         lam = args.gae_lambda
@@ -362,7 +375,8 @@ def update(team: "Team", training: Training, batch: Batch, rows: Tensor, args: A
 
 def actor_losses(team: "Team", batch: Batch, args: Args) -> dict[str, Tensor]:
     """Each agent's two losses (K,), for the task and for diversity, and numbers to log."""
-    policy, old = team.policy(batch.obs), team.distribution(batch.old_output, batch.old_std)
+    policy = team.policy(batch.obs, batch.illegal)
+    old = team.distribution(batch.old_output, batch.old_std, batch.illegal)
     log_prob = policy.log_prob(batch.action)  # (K, B)
     ratio = probability_ratio(log_prob, batch.old_log_prob)
     kl, entropy = kl_divergence(old, policy), policy.entropy()
@@ -477,14 +491,16 @@ class Team(nn.Module):
 
     def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
-        self.size, self.player = args.num_agents, args.agent
+        self.args, self.size = args, args.num_agents
         self.space, action_space = spaces_of(env)
         self.discrete = isinstance(action_space, spaces.Discrete)
-        self.to_env: Any = (DiscreteActions if self.discrete else BoxActions)(action_space)
-        if not self.discrete:
+        self.to_env = DiscreteActions(action_space) if self.discrete else BoxActions(action_space)
+        if isinstance(self.to_env, BoxActions):
             self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         inputs, outputs = count_features(self.space), spaces.flatdim(action_space)
-        self.normaliser = Normaliser(inputs, args.norm_obs, args.constant_var)
+        self.masks = Masks(outputs, self.discrete and args.action_masks == "any")
+        self.masked = False  # Whether it has learned with a mask, and so needs one to act.
+        self.normaliser = Normaliser(inputs, args.norm_obs)
         # The last layer is tiny, so that the first policies have no opinions to unlearn.
         self.actor = TeamMLP(inputs, outputs, args, last_gain=0.01)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
@@ -502,7 +518,7 @@ class Team(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.normaliser.count.device
+        return next(self.parameters()).device
 
     def output(self, obs: Tensor, slow: bool = False) -> Tensor:
         """Each agent's mean or logits (K, B, A) at its normalised observations (K, B, D)."""
@@ -513,13 +529,13 @@ class Team(nn.Module):
         all_rows = obs.flatten(0, 1).expand(self.size, -1, -1)  # (K, rows * B, D)
         return self.output(all_rows, slow=True).unflatten(1, obs.shape[:2])
 
-    def policy(self, obs: Tensor) -> Any:
+    def policy(self, obs: Tensor, illegal: Tensor) -> Any:
         """pi(a|s): how likely each agent is to take each action."""
-        return self.distribution(self.output(obs), self.log_std.exp())
+        return self.distribution(self.output(obs), self.log_std.exp(), illegal)
 
-    def distribution(self, output: Tensor, std: Tensor) -> Categorical | Independent:
-        if self.discrete:
-            return Categorical(logits=output, validate_args=False)
+    def distribution(self, output: Tensor, std: Tensor, illegal: Tensor) -> Any:
+        if self.discrete:  # A logit of -1e9 gives a probability of exactly 0.
+            return Categorical(logits=output.masked_fill(illegal, -1e9), validate_args=False)
         return gaussian(output, std)
 
     def sample(self, policy: Any) -> Tensor:
@@ -538,10 +554,11 @@ class Team(nn.Module):
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the likeliest, unless `sample`."""
         self.eval()
-        features = torch.as_tensor(flatten(self.space, obs), device=self.device)
-        policy = self.policy(self.normaliser(features).expand(self.size, 1, -1))
+        features = self.normaliser(torch.as_tensor(flatten(self.space, obs))).to(self.device)
+        illegal = torch.as_tensor(self.masks.given(obs, info, self.masked), device=self.device)
+        policy = self.policy(features.expand(self.size, 1, -1), illegal)
         actions = self.sample(policy) if sample else policy.mode
-        player = self.best if self.player is None else self.player
+        player = self.best if self.args.agent is None else self.args.agent
         return self.to_env(actions[player][0].cpu().numpy())
 
 
@@ -661,7 +678,7 @@ class TeamScoreboard(nn.Module):
 @torch.no_grad()
 def diagnose(team: Team, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Where the update has left things, measured on the batch. Each is logged as its mean."""
-    log_ratio = team.policy(batch.obs).log_prob(batch.action) - batch.old_log_prob
+    log_ratio = team.policy(batch.obs, batch.illegal).log_prob(batch.action) - batch.old_log_prob
     unexplained = (batch.target - batch.old_value).var(correction=0)
     return actor_losses(team, batch, args) | {
         "approx_kl": log_ratio.clamp(max=20).expm1() - log_ratio,  # r - 1 - ln r
@@ -683,25 +700,31 @@ def without_restarts(batch: Batch, real: Tensor) -> Batch:
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
+    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them.
 
-    def __init__(self, size: int, enabled: bool = True, constant_var: float = 0) -> None:
+    It has no epsilon, and works in float64, so a reading of 1e8 +- 1e-3 is as good as any other.
+    """
+
+    def __init__(self, size: int, enabled: bool = True) -> None:
         super().__init__()
-        self.enabled, self.constant_var = enabled, constant_var
-        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
-        self.count = nn.Buffer(torch.tensor(0))
+        self.mean, self.var = (nn.Buffer(torch.zeros(size).double()) for _ in range(2))
+        self.enabled, self.count = enabled, nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
-        """Merge the samples x (B, size) into the statistics."""
-        self.count.add_(len(x))
-        share, gap = len(x) / self.count, x.mean(0) - self.mean
-        self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
+        """Merge the samples x (..., size) into the statistics."""
+        x = x.flatten(0, -2)
+        var, mean = torch.var_mean(x, dim=0, correction=0)
+        share, gap = len(x) / int(self.count.add_(len(x))), mean - self.mean
+        self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
-        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
-        std = (self.var + self.constant_var * constant + 1e-8).sqrt()
-        return ((x - self.mean) / std).clamp(-10, 10) if self.enabled else x
+        if self.enabled:  # A feature that has never varied is divided by 0, and then counts as 0.
+            x = ((x - self.mean) / self.var.sqrt()).nan_to_num(0, 0, 0).clamp(-10, 10)
+        return x.float()
+
+    def _apply(self, *_: Any, **__: Any) -> Any:
+        return self  # agent.to(device) leaves this on the CPU, as not every device has float64.
 
 
 class RewardScaler(nn.Module):
@@ -710,20 +733,18 @@ class RewardScaler(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.gamma, self.clip = args.gamma, args.reward_clip or math.inf
-        self.returns = Normaliser(1)
-        self.running = nn.Buffer(torch.zeros(args.num_envs), persistent=False)
+        self.returns, self.running = Normaliser(1), np.zeros(args.num_envs)
 
     def forward(self, rollout: Rollout) -> Tensor:
-        returns, running = [], self.running
-        for reward, carry in zip(rollout.reward, self.gamma * ~rollout.ended, strict=True):
-            returns.append(running + reward)
-            running = carry * returns[-1]
-        self.running.copy_(running)
-        self.returns.observe(torch.stack(returns)[rollout.real][:, None])
+        returns = rollout.reward.numpy().copy()  # NumPy is quicker than torch at small steps.
+        for so_far, ended in zip(returns, rollout.ended.numpy(), strict=True):
+            so_far += self.gamma * self.running
+            self.running[:] = so_far * ~ended
+        self.returns.observe(torch.as_tensor(returns)[rollout.real][:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
-        spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
+        spread = self.returns.var.sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (rollout.reward / spread).clamp(-self.clip, self.clip)
+        return (rollout.reward / spread).nan_to_num(0).clamp(-self.clip, self.clip)
 
 
 class Adam(nn.Module):
@@ -763,7 +784,7 @@ class Adam(nn.Module):
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=-1)
         with torch.no_grad():
             for weight, change in zip(self.weights, changes, strict=True):
-                weight -= change.view_as(weight)
+                weight.sub_(change.view_as(weight))
 
 
 def trainable(agent: Agent) -> set[nn.Parameter]:
@@ -775,7 +796,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
-    options = {"triton.cudagraphs": torch.cuda.is_initialized(), "cpp.use_decompose_tanh": True}
+    options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
+    options["triton.cudagraphs"] = torch.cuda.is_initialized()
     fast = torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
@@ -792,38 +814,58 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEnv:
     """N environments from make(), for `learn`."""
-    space, trainer = agent.space, os.getpid()  # Another process gets these, and no network.
-    makers = [lambda: FlatEnv(make(), space, trainer)] * args.num_envs
+    space, masks, trainer = agent.space, agent.masks, os.getpid()  # No network is sent along.
+    makers = [lambda: FlatEnv(make(), space, trainer, masks)] * args.num_envs
     # The default mode spends a step on each restart, from which nothing can be learned.
     if args.async_envs:
         return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-    envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = SideBySide(makers, autoreset_mode=AutoresetMode.SAME_STEP)
     instances = {id(env.unwrapped) for env in envs.envs}
     require(len(instances) == args.num_envs, "the environments are one instance. Make each anew.")
     return envs
 
 
+class SideBySide(SyncVectorEnv):
+    def step(self, actions: Any) -> Any:
+        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        rows, info = [], dict[str, Any]()
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, own = env.step(actions[i])
+            if terminated or truncated:
+                self._add_info(info, {"final_obs": obs, "final_info": own}, i)
+                obs, own = env.reset()
+            self._add_info(info, own, i)
+            rows.append((obs, reward, bool(terminated), bool(truncated)))
+        return *map(np.array, zip(*rows, strict=True)), info
+
+
 class FlatEnv(gym.Wrapper):
     """Flattens, and so copies, each observation before a restart can overwrite it."""
 
-    def __init__(self, env: gym.Env, space: gym.Space, trainer: int) -> None:
+    def __init__(self, env: gym.Env, space: gym.Space, trainer: int, masks: "Masks") -> None:
         super().__init__(env)
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
-        self.observation_space = spaces.Box(-np.inf, np.inf, (count_features(space),))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (count_features(space),), np.float64)
+        self.masks, self.method = masks, mask_method(env)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
-        obs, _ = self.env.reset(seed=seed, options=options)
-        return flatten(self.space, obs), {}
+        obs, info = self.env.reset(seed=seed, options=options)
+        return flatten(self.space, obs), self.mask(obs, info)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         obs, reward, terminated, truncated, self.last_info = self.env.step(action)
         reward = reward if isinstance(reward, float) else numbers(reward, (), "reward")
-        # Gathering infos is slow, so only the numbers in an episode's last one are passed on.
+        # Gathering infos is slow, so only the mask or an episode's last numbers are passed on.
         items = self.last_info.items() if terminated or truncated else ()
         info = {key: float(x) for key, x in items if isinstance(x, Real | np.bool_)}
+        info = info if terminated or truncated else self.mask(obs, self.last_info)
         return flatten(self.space, obs), reward, terminated, truncated, info
+
+    def mask(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
+        mask = self.masks.find(obs, info, self.method)
+        return {} if mask is None else {"illegal": self.masks.read(mask)}
 
 
 class Simulator:
@@ -839,20 +881,26 @@ class Simulator:
         self.flat = envs.metadata.get("flat", False)  # Whether they come from `vectorise`.
         own = envs.single_observation_space  # Equal Dicts can differ in order. The agent's counts.
         self.space = agent.space if own == agent.space else own
+        self.masks, self.method = agent.masks, None if self.flat else mask_method(envs)
         # With seed + i for environment i, runs 1 and 2 would share most of their seeds.
         seeds = np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + self.n)[1:]
         takes_list = self.flat or isinstance(envs, SyncVectorEnv | AsyncVectorEnv)
-        self.first, _ = envs.reset(seed=seeds.tolist() if takes_list else int(seeds[0]))
+        self.first, info = envs.reset(seed=seeds.tolist() if takes_list else int(seeds[0]))
         self.obs, self.restarting = flatten(self.space, self.first, self.n), np.zeros(self.n, bool)
+        self.illegal = self.read_masks(self.first, info)
         self.score, self.length = np.zeros(self.n), np.zeros(self.n, int)  # Of running episodes.
         self.finished: tuple[list[float], list[int], dict[str, list[float]]] = [], [], {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
-        obs, *outcome, info = self.envs.step(as_given(action, self.first))
-        reward, terminated, truncated = (numbers(x, (self.n,), "reward or flag") for x in outcome)
+        obs, reward, terminated, truncated, info = self.envs.step(as_given(action, self.first))
+        reward = numbers(reward, (self.n,), "reward")
+        if not self.flat:
+            flags = (numbers(x, (self.n,), "flag") != 0 for x in (terminated, truncated))
+            terminated, truncated = flags
         before, self.obs, real = self.obs, flatten(self.space, obs, self.n), ~self.restarting
-        reward, ended = reward * real, np.logical_or(terminated, truncated) & real
+        self.illegal = self.read_masks(obs, info)
+        reward, ended = reward * real, (terminated | truncated) & real
         self.score += reward
         self.length += real
         self.last, self.restarting, next_obs = (info, ended), ended & self.late, self.obs.copy()
@@ -862,9 +910,13 @@ class Simulator:
             final = info.get("final_obs", info.get("final_observation"))
             if final is None:
                 warnings.warn("No final_obs: bootstrapping from the step before.", stacklevel=1)
-            for i in ended.nonzero()[0]:
-                next_obs[i] = before[i] if final is None else flatten(self.space, row(final, i))
-        return reward, next_obs, terminated != 0, ended, real
+                next_obs[ended] = before[ended]
+            elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+                next_obs[ended] = [flatten(self.space, final[i]) for i in ended.nonzero()[0]]
+            else:
+                rows = tree_map(lambda x: x[ended], final)
+                next_obs[ended] = flatten(self.space, rows, ended.sum())
+        return reward, next_obs, terminated, ended, real
 
     def info(self, key: str) -> np.ndarray:
         """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
@@ -874,6 +926,12 @@ class Simulator:
         info, ended = self.last
         final, usual = (x.get(key, np.zeros(self.n)) for x in (info.get("final_info", info), info))
         return np.where(ended, numbers(final, (self.n,), key), numbers(usual, (self.n,), key))
+
+    def read_masks(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        """The illegal choices of the N environments, which are all False if there is no mask."""
+        if self.flat and "illegal" in info:
+            return info["illegal"]
+        return self.masks.read(self.masks.find(obs, info, self.method), self.n)
 
     def finish(self, ended: np.ndarray, info: dict[str, Any]) -> None:
         returns, lengths, infos = self.finished
@@ -891,11 +949,6 @@ class Simulator:
         finished, self.finished = self.finished, ([], [], {})
         means = {name: x.float().mean().item() for name, x in losses.items()}
         return Progress(steps, *finished, means, lr, *outcome)
-
-
-def row(batch: Any, i: int) -> Any:
-    """One environment's part of a list, of an array, or of a dict or tuple of arrays."""
-    return batch[i] if isinstance(batch, list | np.ndarray) else tree_map(lambda x: x[i], batch)
 
 
 def as_given(action: np.ndarray, obs: Any) -> Any:
@@ -916,7 +969,7 @@ def flatten(space: Any, obs: Any, *n: int) -> np.ndarray:
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         hot = np.concatenate([index[..., [i]] == np.arange(m) for i, m in enumerate(counts)], -1)
         if hot.sum() == index.size:
-            return hot.astype(np.float32)
+            return hot.astype(float)
     elif is_minigrid(space):
         return flatten_grid(space, obs, *n)
     elif isinstance(space, spaces.Dict):
@@ -944,17 +997,17 @@ def flatten_grid(space: Any, obs: Any, *n: int) -> np.ndarray:
     """Each cell's 11 objects, 6 colours and 3 states one-hot, and no mission text."""
     cells = numbers(obs["image"], n + space["image"].shape, "image").reshape(*n, -1, 3)
     hots = [cells[..., [i]] == np.arange(kinds) for i, kinds in enumerate((11, 6, 3))]
-    features = np.concatenate([hot.reshape(*n, -1) for hot in hots], -1, dtype=np.float32)
+    features = np.concatenate([hot.reshape(*n, -1) for hot in hots], -1, dtype=float)
     require(features.sum() == cells.size, "the image must hold MiniGrid's cell codes.")
     return features
 
 
 def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """A checked float32 copy. An environment may write its next step into the same array."""
-    x = np.array(value.float().numpy(force=True) if torch.is_tensor(value) else value, np.float32)
+    """A checked float64 copy. An environment may write its next step into the same array."""
+    x = np.array(value.detach().cpu().double().numpy() if torch.is_tensor(value) else value, float)
     if x.shape != shape and x.squeeze().shape != tuple(size for size in shape if size != 1):
         raise RunError(f"the environment's {name} must have shape {shape}, not {x.shape}.")
-    if not np.isfinite(x).all():
+    if not math.isfinite(np.vdot(x, x)):  # The sum of squares is the quickest check.
         raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
     return x.reshape(shape)
 
@@ -986,10 +1039,57 @@ class DiscreteActions:
         return (self.space.start + choice).astype(self.space.dtype)
 
 
+class Masks:
+    """Finds the environment's mask of legal actions, and turns it into the illegal choices."""
+
+    def __init__(self, choices: int, enabled: bool) -> None:
+        self.choices, self.enabled = choices, enabled
+
+    def find(self, obs: Any, info: dict[str, Any], method: Callable | None = None) -> Any:
+        """The first mask that there is: in info, in obs, or from env.action_masks()."""
+        if not self.enabled:
+            return None
+        if info.get("action_mask") is not None:
+            return info.get("action_mask")
+        if isinstance(obs, dict) and "action_mask" in obs:
+            return obs["action_mask"]
+        return method() if method else info.get("action_masks")
+
+    def given(self, obs: Any, info: dict[str, Any] | None, needed: bool) -> np.ndarray:
+        """The illegal choices, from what `act` was given. An action_mask of None allows all."""
+        mask = self.find(obs, info or {})
+        found = mask is not None or "action_mask" in (info or {})
+        remedy = 'Call act(obs, info), or act(obs, {"action_mask": mask}).'
+        require(found or not needed, f"this agent learned with a mask, and got none. {remedy}")
+        return self.read(mask)
+
+    def read(self, mask: Any, *n: int) -> np.ndarray:
+        """The illegal choices (A,) from one mask, or (n, A) from n of them."""
+        legal = np.zeros((*n, self.choices), bool)
+        if mask is None:
+            return legal
+        # There may be one array for each environment, and one for each dimension.
+        parts = tree_leaves(mask if getattr(mask, "dtype", None) != np.dtype(object) else [*mask])
+        flags = np.concatenate([x.cpu() if torch.is_tensor(x) else x for x in parts], None)
+        require((flags >= 0).all(), "an action_mask has 1 for a legal choice, and 0 for others.")
+        require(flags.size == legal.size, "the action_mask needs one flag for each action.")
+        legal = flags.reshape(legal.shape) != 0
+        # Some action has to be sent, so if none is legal, any may be taken.
+        return ~legal & legal.any(-1, keepdims=True)
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """What gives the masks, if the environment, a wrapper or each copy has `action_masks`."""
+    if hasattr(env, "action_masks"):
+        return lambda: masks() if callable(masks := env.action_masks) else masks
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
+        has_masks = all(env.call("has_wrapper_attr", "action_masks"))
+        return (lambda: env.call("action_masks")) if has_masks else None
+    return mask_method(env.env) if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
+
+
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
-    if "NormalizeObservation" in str(env):
-        print("NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
@@ -1011,10 +1111,23 @@ def require(condition: Any, message: str) -> None:
         raise RunError(message)
 
 
+# The settings that an agent is built by, and keeps.
+AGENT_SETTINGS = {"activation", "hidden_size", "norm_critic", "norm_obs"}
+AGENT_SETTINGS |= {"init_noise", "init_log_std", "num_agents", "diversity_value_network"}
+
+
 def prepare(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     check_settings(args)
+    for name in AGENT_SETTINGS | {"action_masks"}:
+        kept = getattr(args, name) in (getattr(agent.args, name), getattr(Args, name))
+        require(kept, f"the agent was built with another {name}. Give the same, or leave it out.")
+    require(args.num_agents == agent.size, f"give num_agents={agent.size}, the team's size.")
     torch.set_num_threads(args.threads)
+    if args.batch_size > 8192 and platform.libc_ver()[0] == "glibc":
+        # Linux's malloc hands large tensors back to the system, which costs more than their sums.
+        for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
     if not (agent.discrete or agent.bounded.all()):
         print("Actions with no bounds are not scaled, so the agent tries only values near 0.")
     if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
@@ -1035,6 +1148,7 @@ def check_settings(args: Args) -> None:
     """Hold each setting to its kind, and refuse sizes that cannot work."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
         x, flag = getattr(args, name), "--" + name.replace("_", "-")
+        vars(args)[name] = x = x.item() if isinstance(x, np.generic) else x  # From NumPy's kinds.
         kind = get_args(kind)[0] if type(None) in get_args(kind) and x is not None else kind
         if kind is bool or get_origin(kind) is Literal:
             choices = get_args(kind) or (True, False)
@@ -1049,6 +1163,7 @@ def check_settings(args: Args) -> None:
     require(args.batch_size <= 2e7, f"{rollout} is over the limit of 20 million.")
     samples = args.batch_size if args.collaborate else args.batch_size // args.num_agents
     require(args.num_minibatches <= samples, f"--num-minibatches is too high for {rollout}.")
+    require(not args.async_envs or args.num_envs <= 1024, "--async-envs takes 1024 at most.")
     require(args.num_envs % args.num_agents == 0, "--num-envs must be a multiple of --num-agents.")
     last = args.num_agents - 1
     require(args.agent is None or 0 <= args.agent <= last, f"--agent must be from 0 to {last}.")
@@ -1084,15 +1199,14 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-SCRIPT, FORMAT = "dice_ppo", 2  # A checkpoint says who wrote it, and in which layout.
+SCRIPT, FORMAT = "dice_ppo", 3  # A checkpoint says who wrote it, and in which layout.
 FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "constant_var": 0.0, "reward_clip": 10.0}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0}
 OLDER_SETTINGS |= {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
-OLDER_SETTINGS |= {"init_noise": 1.0, "diversity_weight": 1.0}
-AGENT_SETTINGS = {"activation", "hidden_size", "norm_critic", "norm_obs", "num_agents"}
+OLDER_SETTINGS |= {"init_noise": 1.0, "diversity_weight": 1.0, "action_masks": "none"}
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
 
 
@@ -1113,22 +1227,40 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
 
 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
-    """A new agent, or the checkpoint's."""
+    """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
-        agent = Agent(env, args)
-    if state := checkpoint["state"].get("agent"):
-        agent.load_state_dict(state)
-    if "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]:
-        observations, then = checkpoint["probes"]
-        same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
-        if same.sum() < len(then) - 1:  # Another CPU's rounding may tip one choice.
-            print("Warning: the agent does not act as it did. A space or the script has changed.")
-    return agent.eval()
+        agent = Agent(env, args).eval()
+        scaled = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
+        if scaled or "NormalizeObservation" in str(env):
+            fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
+            require("settings" in checkpoint, fault)
+            print(fault)  # A run that was trained with one still opens.
+    source = ["*", *checkpoint.get("sources", [])][-1]
+    own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
+    try:
+        agent.load_state_dict(checkpoint["state"].get("agent", agent.state_dict()))
+    except RuntimeError as error:
+        raise RunError(f"the saved networks do not fit this script or task. {own}") from error
+    agent.masked = checkpoint.get("masked", False)
+    probed = "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]
+    if probed and not acts_as_before(agent, *checkpoint["probes"]):
+        fault = "the agent does not act as it did: a space or the script has changed."
+        task = "env_id", "env_kwargs", "action_masks"
+        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in task)
+        require(asked, f"{fault} {own}")
+        print(f"Warning: {fault}", file=sys.stderr)
+    return agent
+
+
+def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+    same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
+    return int(same.sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
 
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
     """The agent's actions at some raw observations, by which to tell later that it is the same."""
-    actions = [agent.act(obs) for obs in tree_map_only(Tensor, Tensor.numpy, observations)]
+    raw = tree_map_only(Tensor, Tensor.numpy, observations)
+    actions = [agent.act(obs, {"action_mask": None}) for obs in raw]
     return torch.tensor(np.array(actions, float)).view(len(actions), -1)
 
 
@@ -1142,13 +1274,14 @@ def make_env(args: Args, num_envs: int = 1, render: bool = False) -> Any:
     if name.startswith("HalfCheetah"):  # Each copy would warn, and write that to a file.
         mujoco = importlib.import_module("mujoco")
         mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
-    spec, options = gym.registry.get(name), {"render_mode": "rgb_array"} if render else {}
+    options: dict[str, Any] = ({"render_mode": "rgb_array"} if render else {}) | args.env_kwargs
+    spec = gym.registry.get(name)
     if render and spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        options |= {} if "camera_id" in args.env_kwargs else {"camera_name": "track"}
+        options.setdefault("camera_name", None if "camera_id" in options else "track")
     if args.batched or (spec and spec.entry_point is None):
-        return gym.make_vec(name, num_envs, "vector_entry_point", **options | args.env_kwargs)
-    # Gymnasium's checker looks only at the first step, and `flatten` checks them all.
-    return gym.make(name, **{"disable_env_checker": True} | options | args.env_kwargs)
+        return gym.make_vec(name, num_envs, "vector_entry_point", **options)
+    options.setdefault("disable_env_checker", True)  # It checks one step, and `flatten` them all.
+    return gym.make(name, **options)
 
 
 def make_envs(agent: Agent, args: Args) -> VectorEnv:
@@ -1245,7 +1378,7 @@ class Run(ExitStack):
         # Saving this often, and only between updates, leaves nothing to do on Ctrl-C or a crash.
         if (now := time.perf_counter()) > self.next_save:
             self.save()
-            self.next_save = now + max(1, 50 * (time.perf_counter() - now))  # 2% of the time.
+            self.next_save = now + max(1, 20 * (time.perf_counter() - now))  # 5% of the time.
 
     def save(self) -> dict[str, Any]:
         """Write the checkpoint and the result, and return the result."""
@@ -1255,17 +1388,19 @@ class Run(ExitStack):
             "settings": self.settings,
             "counters": (self.steps, self.seconds, self.sps),
             "state": {name: part.state_dict() for name, part in self.parts.items()},
+            "masked": self.agent.masked,
             "sources": self.sources,
             "ending": self.ending,
         }
-        with suppress(OverflowError, TypeError, RunError):  # Some spaces cannot be drawn from.
-            space = deepcopy(self.agent.space)  # The environment may draw from its own.
-            drawn = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+        with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
+            space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
+            for obs in drawn if is_minigrid(space) else []:
+                obs["image"] %= 3  # Its space allows far more than its cell codes.
             checkpoint["probes"] = drawn, probe(self.agent, drawn)
-        total, episodes = (sum(x[i] for x in self.ending) for i in (1, 2))
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
-            "reward_last_tenth": total / episodes if episodes else None,
+            "reward_last_tenth": last_tenth(self.ending),
             "script": SCRIPT,
             "file": FILE.name,
             "source": "+".join(self.sources) or None,
@@ -1284,12 +1419,20 @@ class Run(ExitStack):
         return result
 
 
+def last_tenth(ending: list[tuple[int, float, int]]) -> float | None:
+    return sum(x[1] for x in ending) / sum(x[2] for x in ending) if ending else None
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process or the machine dies, the file is either all old or all new."""
     with path.with_suffix(".tmp").open("wb") as draft:
         draft.write(data)
         draft.flush()
         os.fsync(draft.fileno())
+    for _ in range(100):  # Windows refuses while another process is reading the file.
+        with suppress(PermissionError):
+            return os.replace(draft.name, path)
+        time.sleep(0.05)
     os.replace(draft.name, path)
 
 
@@ -1303,6 +1446,10 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
     checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
+    if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
+        state = checkpoint["state"]["agent"]
+        mean, var = state["normaliser.mean"], state["normaliser.var"]
+        var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
     return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
 
 
@@ -1311,10 +1458,13 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     checkpoint = read_checkpoint(run_dir)
     saved = checkpoint["settings"]
     unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
-    require(not unknown, f"{FILE.name} has no setting {unknown}. Did a copy of it make the run?")
+    require(
+        not unknown,
+        f"{FILE.name} has no setting {unknown}. If a copy has it, use the run's script-*.py.",
+    )
     args = Args(**saved | changes | {"run_dir": run_dir})
     if args.env_id == saved["env_id"]:  # Another task has options of its own.
-        args = replace(args, env_kwargs=saved["env_kwargs"] | args.env_kwargs)
+        args = replace(args, env_kwargs=merge(saved["env_kwargs"], args.env_kwargs))
     check_settings(args)
     for name in fixed & saved.keys():
         require(getattr(args, name) == saved[name], f"{name} cannot change in a run.")
@@ -1331,6 +1481,12 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     return args, checkpoint
 
 
+def merge(old: Any, new: Any) -> Any:
+    """old | new, and the same again for the dicts inside them."""
+    both = isinstance(old, dict) and isinstance(new, dict)
+    return old | {key: merge(old.get(key), x) for key, x in new.items()} if both else new
+
+
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     return train(*reopen(run_dir, changes, vars(Args()).keys() - FREE_SETTINGS))
@@ -1345,8 +1501,10 @@ def evaluate(
     run_dir: str | Path, episodes: int = 10, video: Any = None, sample: bool = False, **changes: Any
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    require(episodes >= 1, f"--episodes must be 1 or more, not {episodes}.")
-    require(not video or str(video).lower().endswith(".gif"), "--video must name a .gif file.")
+    require(1 <= episodes <= 10**6, f"--episodes must be from 1 to a million, not {episodes}.")
+    if video := video and Path(video).expanduser():
+        new = video.suffix.lower() == ".gif" and video.parent.is_dir() and not video.exists()
+        require(new, f"--video must name a new .gif file in a folder that exists, not {video}.")
     args, checkpoint = reopen(run_dir, changes, AGENT_SETTINGS)
     with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.is_initialized())):
         stack.callback(np.random.set_state, np.random.get_state())  # The caller gets these back.
@@ -1355,16 +1513,19 @@ def evaluate(
         seed_everything(args.seed)
         env = stack.enter_context(closing(make_env(args, render=bool(video))))
         first = play(agent, env, sample, args.seed)
-        returns = [sum(film(first, env, Path(video).expanduser()) if video else first)]
+        returns = [sum(film(first, env, video) if video else first)]
         return returns + [sum(play(agent, env, sample)) for _ in range(episodes - 1)]
 
 
 def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Iterator[float]:
     """Play one episode. It yields 0 after the reset, and each step's reward after that step."""
     obs, info = env.reset(seed=seed)
+    method = mask_method(env)
     yield 0.0
     # With no time limit, an agent that goes round in circles would never be done.
-    for _ in range((env.spec and env.spec.max_episode_steps) or 10_000):
+    limits = env.spec.max_episode_steps, env.spec.kwargs.get("max_episode_steps"), 100_000
+    for _ in range(int(max(x or 0 for x in limits))):
+        info = (info or {}) | {"action_mask": agent.masks.find(obs, info or {}, method)}
         action = agent.act(obs, info, sample)
         if not isinstance(env, gym.Env):  # It is a batched simulator with one copy.
             action = as_given(np.array([action]), obs)
@@ -1373,7 +1534,7 @@ def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Itera
         if terminated or truncated:
             flatten(agent.space, obs)  # Nothing acts on it, but a fault in it is still a fault.
             return
-    print("Cut at 10,000 steps. For more, give --env-kwargs max_episode_steps=N.")
+    print("Cut at 100,000 steps. For more, give --env-kwargs max_episode_steps=N.")
 
 
 def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
@@ -1382,14 +1543,22 @@ def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
     stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
     for step, reward in enumerate(rewards):
         if step % stride == 0 and step < 2000 * stride:
-            try:
-                frames.append(Image.fromarray(np.squeeze(env.render())).quantize())
-            except Exception as error:
-                remedy = "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-                raise RunError(f"cannot render an rgb_array: {error!r}\n{remedy}") from error
+            frames.append(picture(env).quantize())
         yield reward
     pace = round(1000 * stride / fps, -1)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=pace, loop=0)
+
+
+def picture(env: Any) -> Image.Image:
+    try:
+        frame = np.squeeze(env.render())
+    except Exception as error:
+        if not hasattr(env.unwrapped, "mujoco_renderer"):
+            raise
+        raise RunError(f"{error}\nWith no screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.") from None
+    fault = f"render must give a frame of uint8, not {frame.dtype} of shape {frame.shape}."
+    require(frame.dtype == np.uint8 and frame.ndim in (2, 3), fault)
+    return Image.fromarray(frame)
 
 
 def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
@@ -1432,28 +1601,36 @@ def run_command(command: Command) -> None:
         stays = Path(command.args.run_dir or folder) == folder
         require(stays, f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
-        saved, _ = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
+        saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:
         options = command.episodes, command.video, command.sample
         scores = evaluate(command.evaluate, *options, **changes)
-        print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
+        print(f"Return over {len(scores)} episodes: {np.mean(scores):.6g} +- {np.std(scores):.3g}")
+        if not command.sample and (score := last_tenth(checkpoint.get("ending", []))) is not None:
+            print(f"Training ended at {score:.6g}. To draw actions as it did, add --sample.")
         return
-    _, result = resume(command.resume, **changes) if command.resume else train(args)
+    agent, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     if (score := result["reward_last_tenth"]) is not None:
-        print(f"Mean return in the run's last tenth: {score:.5g}")
+        print(f"Mean return in the run's last tenth: {score:.6g}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    print("Test it:", shlex.join([*launcher, "--evaluate", result["run_dir"]]))
+    video = str(Path(result["run_dir"], f"step-{result['steps']}.gif"))
+    words = [*launcher, "--evaluate", result["run_dir"]]
+    with closing(make_env(agent.args)) as env:
+        words += ["--video", video] if "rgb_array" in env.metadata.get("render_modes", []) else []
+    print("Watch it:" if video in words else "Test it:", shlex.join(words))
 
 
 def main() -> None:
     sys.path.append(os.getcwd())  # So that an installed command finds my_module:MyEnv-v0 too.
     try:
         run_command(tyro.cli(Command))
-    except (RunError, gym.error.Error) as error:
+    except gym.error.UnregisteredEnv as error:
+        sys.exit(f"error: {error} For an id from a package or a file, give --env-id module:Id.")
+    except (RunError, gym.error.Error, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)

@@ -71,7 +71,7 @@ class Args:
     agent: int | None = None  # Who plays in evaluation, counted from 0. Default: the best.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... auto is the GPU if there is one.
-    threads: Count = 1  # Torch's CPU threads. More only pay for wide networks.
+    threads: Annotated[int, 1, 4096] = 1  # Torch's CPU threads. More only pay for wide networks.
     compile: bool = True  # Compile the update: a wait at the first launch, then much faster.
     # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -102,7 +102,7 @@ class Args:
     # Samples behind the actor's diversity gradient. More pull harder, and the paper takes them all.
     diversity_batch_size: Count = 8
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
-    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
+    norm_reward: bool = True  # Scale rewards to a spread of about 1.
 
     @property
     def num_steps(self) -> int:
@@ -123,23 +123,25 @@ def learn(
     # The seeds depend on how much the team has seen, so that a second call meets new episodes.
     simulator = Simulator(envs, team, args, training.steps or int(team.normaliser.count))
     fast_update = compiled(update) if args.compile else update
-    replay, updates, losses, recent = Replay(team.eval(), args), 0, {}, []
+    team.eval()
+    losses: dict[str, Tensor] = {}
+    recent = []
     # Act at random at first, unless the team comes trained: then its normaliser has seen data.
     random_until = 0 if training.steps == 0 and team.normaliser.count else args.learning_starts
 
     for step in range(training.steps // args.num_envs + 1, args.num_steps + 1):
         # 1. Play one step in each environment.
         training.steps += args.num_envs
-        recent.append(collect(team, simulator, replay, at_random=training.steps <= random_until))
+        before = updates_due(training.replay, args)
+        recent.append(collect(team, simulator, training, at_random=training.steps <= random_until))
 
-        # 2. Update, at update_rate times a step once the replay holds learning_starts steps.
-        while updates < int(args.update_rate * (team.size * replay.added - args.learning_starts)):
-            batch = replay.sample(args.batch_size, args.share)
+        # 2. Update.
+        for _ in range(updates_due(training.replay, args) - before):
+            batch = scale(team, training, training.replay.sample(args.batch_size, args.share), args)
             noise = torch.randn(2, *batch.action.shape, device=team.device)
             team.train()  # If you add dropout, it is on only in the update.
             losses = fast_update(team, training, batch, noise, args)
             team.eval()
-            updates += 1
 
         # 3. Report, now and then.
         if step % 100 == 0 or step == args.num_steps:
@@ -165,6 +167,7 @@ class Training:
         others = [x for x in team.parameters() if x not in {*actors, *critics}]
         self.actor_adam = Adam(actors + others, args.learning_rate)
         self.critic_adam = Adam(critics + others, args.learning_rate)
+        self.replay, self.rewards = Replay(team, args), Normaliser(1)
         self.scoreboard = TeamScoreboard(team.size)
 
 
@@ -172,25 +175,28 @@ class Training:
 
 
 @torch.no_grad()
-def collect(team: "Team", simulator: "Simulator", replay: "Replay", at_random: bool) -> tuple:
+def collect(team: "Team", simulator: "Simulator", training: Training, at_random: bool) -> tuple:
     """Play and store one step, and give (reward, ended). For its info, see `Simulator.info`."""
-    obs = torch.as_tensor(simulator.obs, device=team.device)  # (N, D)
+    obs = torch.as_tensor(simulator.obs)  # (N, D)
     team.normaliser.observe(obs)
     if at_random:
         action = torch.empty(len(obs), team.num_actions).uniform_(-1, 1).numpy()  # (N, A)
     else:
-        rows = team.normaliser(obs).unflatten(0, (team.size, -1))  # Each acts in its own N / K.
-        action = team.policy(rows).sample().flatten(0, 1).cpu().numpy()
+        features = team.normaliser(obs).to(team.device)
+        policy = team.policy(features.unflatten(0, (team.size, -1)))  # Each acts in its own N / K.
+        action = policy.sample().flatten(0, 1).cpu().numpy()
         require(np.isfinite(action).all(), "the actions became NaN. Try a lower --learning-rate.")
     reward, next_obs, terminated, ended, real = simulator.step(team.to_env(action))
-    replay.add((obs.cpu(), action, reward, next_obs, terminated), real)
+    training.replay.add(np.column_stack([obs, action, reward, next_obs, terminated]), real)
+    if real.any():
+        training.rewards.observe(torch.as_tensor(reward[real, None]))
     return reward, ended
 
 
 class Batch(NamedTuple):
     """Samples to learn from, in one row for each agent."""
 
-    obs: Tensor  # (K, B, D), raw: the update normalises it, by the latest statistics.
+    obs: Tensor  # (K, B, D)
     action: Tensor  # (K, B, A), from -1 to 1 whatever the environment's bounds.
     reward: Tensor  # (K, B)
     next_obs: Tensor  # (K, B, D)
@@ -198,19 +204,21 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """The K replay buffers: rings of float32 transitions, allocated once."""
+    """The K replay buffers: rings of raw transitions, on the CPU."""
 
     def __init__(self, team: "Team", args: Args) -> None:
         features = len(team.normaliser.mean)
         self.widths = [features, team.num_actions, 1, features, 1]  # Of the fields of Batch.
         capacity = int(min(args.buffer_size, args.total_timesteps)) // team.size
-        self.data = torch.zeros(team.size, capacity, sum(self.widths), device=team.device)
-        self.added = 0  # To each buffer, ever.
+        # float32 keeps only 7 digits, so each row is stored as its difference from the first.
+        self.data = torch.zeros(team.size, capacity, sum(self.widths))
+        self.first, self.added = torch.zeros(()), 0  # The rows added to each buffer, ever.
 
-    def add(self, columns: tuple[Any, ...], real: np.ndarray) -> None:
-        """Store a step of the N environments, as the fields of Batch, in their agents' buffers."""
+    def add(self, step: np.ndarray, real: np.ndarray) -> None:
+        """Store the N environments' rows, with the fields of Batch, in their agents' buffers."""
         agents, capacity, width = self.data.shape
-        rows = self.data.new_tensor(np.column_stack(columns)).view(agents, -1, width)
+        self.first = self.first if self.added else torch.tensor(step[0])
+        rows = (torch.as_tensor(step) - self.first).view(agents, -1, width)
         for agent, i in np.argwhere(~real.reshape(agents, -1)).tolist():
             # A batched simulator spent this step on restarting. An earlier one takes its place.
             earlier = self.data[agent, : self.added]
@@ -220,22 +228,41 @@ class Replay:
             self.added += 1
 
     def sample(self, batch_size: int, share: str) -> Batch:
-        """Collaborative exploration: a batch for each agent, drawn evenly from all the buffers.
-
-        With share="batch" all the rows are alike, which `compute_losses` relies on.
-        """
+        """Collaborative exploration: one batch for all or one for each, from all the buffers."""
         agents, capacity, _ = self.data.shape
-        draws, device = 1 if share == "batch" else agents, self.data.device
+        draws = 1 if share == "batch" else agents
         # The buffers give samples in turn. Where K does not divide B, a random start keeps it fair.
-        start = torch.randint(agents, (draws, 1), device=device)
-        buffer = (start + torch.arange(batch_size, device=device)) % agents  # (draws, B)
-        slot = torch.randint(min(self.added, capacity), buffer.shape, device=device)
-        rows = self.data[buffer, slot].expand(agents, -1, -1)
+        buffer = (torch.randint(agents, (draws, 1)) + torch.arange(batch_size)) % agents
+        slot = torch.randint(min(self.added, capacity), buffer.shape)  # (draws, B)
+        rows = self.first + self.data[buffer, slot]
         obs, action, reward, next_obs, terminated = rows.split(self.widths, dim=-1)
         return Batch(obs, action, reward.squeeze(-1), next_obs, terminated.squeeze(-1))
 
+    def state_dict(self) -> dict[str, Any]:
+        filled = self.data[
+            :, : self.added
+        ].clone()  # A mere slice would be saved with all the rest.
+        return {"data": filled, "first": self.first, "added": self.added}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.first, self.added = state["first"], state["added"]
+        self.data[:, : self.added] = state["data"]
+
 
 # ---- 2. Update -----------------------------------------------------------------------------------
+
+
+def updates_due(replay: Replay, args: Args) -> int:
+    """So far: update_rate for each step that the team has stored after learning_starts."""
+    return max(0, int(args.update_rate * (args.num_agents * replay.added - args.learning_starts)))
+
+
+def scale(team: "Team", training: Training, raw: Batch, args: Args) -> Batch:
+    """The batch as the networks get it: free of the task's units, and with a row for each agent."""
+    obs, next_obs = team.normaliser(raw.obs), team.normaliser(raw.next_obs)
+    reward = training.rewards.shrink(raw.reward) if args.norm_reward else raw.reward
+    batch = raw._replace(obs=obs, next_obs=next_obs, reward=reward)
+    return Batch(*(x.float().to(team.device).expand(team.size, *x.shape[1:]) for x in batch))
 
 
 def update(
@@ -267,7 +294,6 @@ def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dic
     actor:    alpha * ln pi(a_new|s) - min(Q1, Q2)(s, a_new)
     """
     obs, action, reward, next_obs, terminated = batch
-    obs, next_obs = team.normaliser(obs), team.normaliser(next_obs)
     alpha = team.log_alpha.detach().exp()  # (K, 1)
     target_entropy = args.target_entropy * team.num_actions
 
@@ -374,11 +400,11 @@ class Team(nn.Module):
 
     def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
-        self.size, self.player = args.num_agents, args.agent
+        self.args, self.size = args, args.num_agents
         self.space, action_space = spaces_of(env)
         self.to_env = BoxActions(action_space)
         inputs, self.num_actions = spaces.flatdim(self.space), spaces.flatdim(action_space)
-        self.normaliser = Normaliser(inputs, args.norm_obs, args.constant_var)
+        self.normaliser = Normaliser(inputs, args.norm_obs)
         self.actor = TeamMLP(inputs, 2 * self.num_actions, args, last_gain=0.01)
         self.critics = Critics(inputs + self.num_actions, args)
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
@@ -388,7 +414,7 @@ class Team(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.normaliser.count.device
+        return next(self.parameters()).device
 
     def policy(self, obs: Tensor, slow: bool = False) -> "SquashedGaussian":
         """pi(a|s) of each agent, or of its slow copy, at its normalised observations (K, B, D)."""
@@ -405,10 +431,10 @@ class Team(nn.Module):
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the central one, unless `sample`."""
         self.eval()
-        features = torch.as_tensor(flatten(self.space, obs), device=self.device)
-        policy = self.policy(self.normaliser(features).expand(self.size, 1, -1))
+        features = self.normaliser(torch.as_tensor(flatten(self.space, obs))).to(self.device)
+        policy = self.policy(features.expand(self.size, 1, -1))
         actions = policy.sample() if sample else policy.centre()
-        player = self.best if self.player is None else self.player
+        player = self.best if self.args.agent is None else self.args.agent
         return self.to_env(actions[player][0].cpu().numpy())
 
 
@@ -562,25 +588,36 @@ class TeamScoreboard(nn.Module):
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
+    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them.
 
-    def __init__(self, size: int, enabled: bool = True, constant_var: float = 0) -> None:
+    It has no epsilon, and works in float64, so a reading of 1e8 +- 1e-3 is as good as any other.
+    """
+
+    def __init__(self, size: int, enabled: bool = True) -> None:
         super().__init__()
-        self.enabled, self.constant_var = enabled, constant_var
-        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
-        self.count = nn.Buffer(torch.tensor(0))
+        self.mean, self.var = (nn.Buffer(torch.zeros(size).double()) for _ in range(2))
+        self.enabled, self.count = enabled, nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
-        """Merge the samples x (B, size) into the statistics."""
-        self.count.add_(len(x))
-        share, gap = len(x) / self.count, x.mean(0) - self.mean
-        self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
+        """Merge the samples x (..., size) into the statistics."""
+        x = x.flatten(0, -2)
+        var, mean = torch.var_mean(x, dim=0, correction=0)
+        share, gap = len(x) / int(self.count.add_(len(x))), mean - self.mean
+        self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
-        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
-        std = (self.var + self.constant_var * constant + 1e-8).sqrt()
-        return ((x - self.mean) / std).clamp(-10, 10) if self.enabled else x
+        if self.enabled:  # A feature that has never varied is divided by 0, and then counts as 0.
+            x = ((x - self.mean) / self.var.sqrt()).nan_to_num(0, 0, 0).clamp(-10, 10)
+        return x.float()
+
+    def shrink(self, reward: Tensor) -> Tensor:
+        """Divide by the spread. No centring: a shift would change whether staying alive pays."""
+        # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
+        return (reward / self.var.sqrt().maximum(self.mean.abs() / 5)).nan_to_num(0)
+
+    def _apply(self, *_: Any, **__: Any) -> Any:
+        return self  # agent.to(device) leaves this on the CPU, as not every device has float64.
 
 
 class Adam(nn.Module):
@@ -619,7 +656,7 @@ class Adam(nn.Module):
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=-1)
         with torch.no_grad():
             for weight, change in zip(self.weights, changes, strict=True):
-                weight -= change.view_as(weight)
+                weight.sub_(change.view_as(weight))
 
 
 def trainable(agent: Agent) -> set[nn.Parameter]:
@@ -631,7 +668,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
-    options = {"triton.cudagraphs": torch.cuda.is_initialized(), "cpp.use_decompose_tanh": True}
+    options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
+    options["triton.cudagraphs"] = torch.cuda.is_initialized()
     fast = torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
@@ -660,10 +698,23 @@ def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEn
     # The default mode spends a step on each restart, from which nothing can be learned.
     if args.async_envs:
         return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-    envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = SideBySide(makers, autoreset_mode=AutoresetMode.SAME_STEP)
     instances = {id(env.unwrapped) for env in envs.envs}
     require(len(instances) == args.num_envs, "the environments are one instance. Make each anew.")
     return envs
+
+
+class SideBySide(SyncVectorEnv):
+    def step(self, actions: Any) -> Any:
+        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        rows, info = [], dict[str, Any]()
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, own = env.step(actions[i])
+            if terminated or truncated:
+                self._add_info(info, {"final_obs": obs, "final_info": own}, i)
+                obs, own = env.reset()
+            rows.append((obs, reward, bool(terminated), bool(truncated)))
+        return *map(np.array, zip(*rows, strict=True)), info
 
 
 class FlatEnv(gym.Wrapper):
@@ -672,7 +723,7 @@ class FlatEnv(gym.Wrapper):
     def __init__(self, env: gym.Env, space: gym.Space, trainer: int) -> None:
         super().__init__(env)
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
-        self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float64)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
@@ -712,10 +763,13 @@ class Simulator:
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
-        obs, *outcome, info = self.envs.step(as_given(action, self.first))
-        reward, terminated, truncated = (numbers(x, (self.n,), "reward or flag") for x in outcome)
+        obs, reward, terminated, truncated, info = self.envs.step(as_given(action, self.first))
+        reward = numbers(reward, (self.n,), "reward")
+        if not self.flat:
+            flags = (numbers(x, (self.n,), "flag") != 0 for x in (terminated, truncated))
+            terminated, truncated = flags
         before, self.obs, real = self.obs, flatten(self.space, obs, self.n), ~self.restarting
-        reward, ended = reward * real, np.logical_or(terminated, truncated) & real
+        reward, ended = reward * real, (terminated | truncated) & real
         self.score += reward
         self.length += real
         self.last, self.restarting, next_obs = (info, ended), ended & self.late, self.obs.copy()
@@ -725,9 +779,13 @@ class Simulator:
             final = info.get("final_obs", info.get("final_observation"))
             if final is None:
                 warnings.warn("No final_obs: bootstrapping from the step before.", stacklevel=1)
-            for i in ended.nonzero()[0]:
-                next_obs[i] = before[i] if final is None else flatten(self.space, row(final, i))
-        return reward, next_obs, terminated != 0, ended, real
+                next_obs[ended] = before[ended]
+            elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+                next_obs[ended] = [flatten(self.space, final[i]) for i in ended.nonzero()[0]]
+            else:
+                rows = tree_map(lambda x: x[ended], final)
+                next_obs[ended] = flatten(self.space, rows, ended.sum())
+        return reward, next_obs, terminated, ended, real
 
     def info(self, key: str) -> np.ndarray:
         """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
@@ -756,11 +814,6 @@ class Simulator:
         return Progress(steps, *finished, means, lr, *outcome)
 
 
-def row(batch: Any, i: int) -> Any:
-    """One environment's part of a list, of an array, or of a dict or tuple of arrays."""
-    return batch[i] if isinstance(batch, list | np.ndarray) else tree_map(lambda x: x[i], batch)
-
-
 def as_given(action: np.ndarray, obs: Any) -> Any:
     """A batched simulator that gives tensors gets its actions as tensors, on its device."""
     like = obs if isinstance(obs, np.ndarray) else tree_leaves(obs)[0]
@@ -779,7 +832,7 @@ def flatten(space: Any, obs: Any, *n: int) -> np.ndarray:
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         hot = np.concatenate([index[..., [i]] == np.arange(m) for i, m in enumerate(counts)], -1)
         if hot.sum() == index.size:
-            return hot.astype(np.float32)
+            return hot.astype(float)
     elif isinstance(space, spaces.Dict):
         if isinstance(obs, Mapping) and {*obs} == {*space}:
             return np.concatenate([flatten(space[key], obs[key], *n) for key in space], -1)
@@ -792,11 +845,11 @@ def flatten(space: Any, obs: Any, *n: int) -> np.ndarray:
 
 
 def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """A checked float32 copy. An environment may write its next step into the same array."""
-    x = np.array(value.float().numpy(force=True) if torch.is_tensor(value) else value, np.float32)
+    """A checked float64 copy. An environment may write its next step into the same array."""
+    x = np.array(value.detach().cpu().double().numpy() if torch.is_tensor(value) else value, float)
     if x.shape != shape and x.squeeze().shape != tuple(size for size in shape if size != 1):
         raise RunError(f"the environment's {name} must have shape {shape}, not {x.shape}.")
-    if not np.isfinite(x).all():
+    if not math.isfinite(np.vdot(x, x)):  # The sum of squares is the quickest check.
         raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
     return x.reshape(shape)
 
@@ -821,8 +874,6 @@ class BoxActions:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
-    if "NormalizeObservation" in str(env):
-        print("NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
@@ -844,9 +895,17 @@ def require(condition: Any, message: str) -> None:
         raise RunError(message)
 
 
+# The settings that an agent is built by, and keeps.
+AGENT_SETTINGS = {"activation", "hidden_size", "norm_obs", "num_agents", "init_alpha"}
+
+
 def prepare(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     check_settings(args)
+    for name in AGENT_SETTINGS | {"precision"}:
+        kept = getattr(args, name) in (getattr(agent.args, name), getattr(Args, name))
+        require(kept, f"the agent was built with another {name}. Give the same, or leave it out.")
+    require(args.num_agents == agent.size, f"give num_agents={agent.size}, the team's size.")
     torch.set_num_threads(args.threads)
     if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
         print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
@@ -863,6 +922,7 @@ def check_settings(args: Args) -> None:
     """Hold each setting to its kind, and refuse sizes that cannot work."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
         x, flag = getattr(args, name), "--" + name.replace("_", "-")
+        vars(args)[name] = x = x.item() if isinstance(x, np.generic) else x  # From NumPy's kinds.
         kind = get_args(kind)[0] if type(None) in get_args(kind) and x is not None else kind
         if kind is bool or get_origin(kind) is Literal:
             choices = get_args(kind) or (True, False)
@@ -878,6 +938,7 @@ def check_settings(args: Args) -> None:
         f"--learning-starts {args.learning_starts}. Raise the first or lower the second.",
     )
     require(args.buffer_size >= args.num_envs, "--buffer-size must be at least --num-envs.")
+    require(not args.async_envs or args.num_envs <= 1024, "--async-envs takes 1024 at most.")
     require(args.num_envs % args.num_agents == 0, "--num-envs must be a multiple of --num-agents.")
     last = args.num_agents - 1
     require(args.agent is None or 0 <= args.agent <= last, f"--agent must be from 0 to {last}.")
@@ -905,6 +966,7 @@ import zipfile
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from importlib.machinery import PathFinder
+from itertools import chain
 
 import filelock
 import tyro
@@ -913,14 +975,13 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-SCRIPT, FORMAT = "dice_sac", 2  # A checkpoint says who wrote it, and in which layout.
+SCRIPT, FORMAT = "dice_sac", 3  # A checkpoint says who wrote it, and in which layout.
 FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "constant_var": 0.0, "norm_obs": False}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "norm_obs": False, "norm_reward": False}
 OLDER_SETTINGS |= {"diversity_weight": 1.0}
-AGENT_SETTINGS = {"activation", "hidden_size", "norm_obs", "num_agents"}  # These shape a team.
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
 
 
@@ -942,20 +1003,35 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
 
 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
-    """A new agent, or the checkpoint's."""
+    """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
-        agent = Agent(env, args)
-    if state := checkpoint["state"].get("agent"):
-        if "normaliser.count" not in state:  # The teams of format 1 saw raw observations.
-            state |= agent.normaliser.state_dict(prefix="normaliser.")
-            state["normaliser.count"] = torch.tensor(1)
-        agent.load_state_dict(state)
-    if "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]:
-        observations, then = checkpoint["probes"]
-        same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
-        if same.sum() < len(then) - 1:  # Another CPU's rounding may tip one choice.
-            print("Warning: the agent does not act as it did. A space or the script has changed.")
-    return agent.eval()
+        agent = Agent(env, args).eval()
+        scaled = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
+        if scaled or "NormalizeObservation" in str(env):
+            fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
+            require("settings" in checkpoint, fault)
+            print(fault)  # A run that was trained with one still opens.
+    source = ["*", *checkpoint.get("sources", [])][-1]
+    own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
+    try:
+        agent.load_state_dict(checkpoint["state"].get("agent", agent.state_dict()))
+    except RuntimeError as error:
+        raise RunError(f"the saved networks do not fit this script or task. {own}") from error
+    # Another machine may have played in the other precision.
+    kinds = (replace(args, precision=x) for x in ("float32", "bfloat16"))
+    twins = chain([agent], (make_agent(x, {"state": checkpoint["state"]}) for x in kinds))
+    probed = "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]
+    if probed and not any(acts_as_before(x, *checkpoint["probes"]) for x in twins):
+        fault = "the agent does not act as it did: a space or the script has changed."
+        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in ("env_id", "env_kwargs"))
+        require(asked, f"{fault} {own}")
+        print(f"Warning: {fault}", file=sys.stderr)
+    return agent
+
+
+def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+    same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
+    return int(same.sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
 
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
@@ -967,18 +1043,21 @@ def probe(agent: Agent, observations: list[Any]) -> Tensor:
 def make_env(args: Args, num_envs: int = 1, render: bool = False) -> Any:
     """One environment or, if it is batched, a VectorEnv of `num_envs` copies."""
     module, _, name = args.env_id.rpartition(":")
-    if module:
+    # These families exist only once their package is imported.
+    packages = {"ALE": "ale_py", "BabyAI": "minigrid", "MiniGrid": "minigrid"}
+    if module := module or packages.get(re.split("[-/]", name)[0], ""):
         importlib.import_module(module)
     if name.startswith("HalfCheetah"):  # Each copy would warn, and write that to a file.
         mujoco = importlib.import_module("mujoco")
         mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
-    spec, options = gym.registry.get(name), {"render_mode": "rgb_array"} if render else {}
+    options: dict[str, Any] = ({"render_mode": "rgb_array"} if render else {}) | args.env_kwargs
+    spec = gym.registry.get(name)
     if render and spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        options |= {} if "camera_id" in args.env_kwargs else {"camera_name": "track"}
+        options.setdefault("camera_name", None if "camera_id" in options else "track")
     if args.batched or (spec and spec.entry_point is None):
-        return gym.make_vec(name, num_envs, "vector_entry_point", **options | args.env_kwargs)
-    # Gymnasium's checker looks only at the first step, and `flatten` checks them all.
-    return gym.make(name, **{"disable_env_checker": True} | options | args.env_kwargs)
+        return gym.make_vec(name, num_envs, "vector_entry_point", **options)
+    options.setdefault("disable_env_checker", True)  # It checks one step, and `flatten` them all.
+    return gym.make(name, **options)
 
 
 def make_envs(agent: Agent, args: Args) -> VectorEnv:
@@ -1075,7 +1154,7 @@ class Run(ExitStack):
         # Saving this often, and only between updates, leaves nothing to do on Ctrl-C or a crash.
         if (now := time.perf_counter()) > self.next_save:
             self.save()
-            self.next_save = now + max(1, 50 * (time.perf_counter() - now))  # 2% of the time.
+            self.next_save = now + max(1, 20 * (time.perf_counter() - now))  # 5% of the time.
 
     def save(self) -> dict[str, Any]:
         """Write the checkpoint and the result, and return the result."""
@@ -1088,14 +1167,13 @@ class Run(ExitStack):
             "sources": self.sources,
             "ending": self.ending,
         }
-        with suppress(OverflowError, TypeError, RunError):  # Some spaces cannot be drawn from.
-            space = deepcopy(self.agent.space)  # The environment may draw from its own.
-            drawn = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+        with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
+            space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
             checkpoint["probes"] = drawn, probe(self.agent, drawn)
-        total, episodes = (sum(x[i] for x in self.ending) for i in (1, 2))
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
-            "reward_last_tenth": total / episodes if episodes else None,
+            "reward_last_tenth": last_tenth(self.ending),
             "script": SCRIPT,
             "file": FILE.name,
             "source": "+".join(self.sources) or None,
@@ -1114,12 +1192,20 @@ class Run(ExitStack):
         return result
 
 
+def last_tenth(ending: list[tuple[int, float, int]]) -> float | None:
+    return sum(x[1] for x in ending) / sum(x[2] for x in ending) if ending else None
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process or the machine dies, the file is either all old or all new."""
     with path.with_suffix(".tmp").open("wb") as draft:
         draft.write(data)
         draft.flush()
         os.fsync(draft.fileno())
+    for _ in range(100):  # Windows refuses while another process is reading the file.
+        with suppress(PermissionError):
+            return os.replace(draft.name, path)
+        time.sleep(0.05)
     os.replace(draft.name, path)
 
 
@@ -1133,6 +1219,13 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
     checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
+    if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
+        state = checkpoint["state"]["agent"]
+        if "normaliser.var" not in state:  # The teams of format 1 saw raw observations.
+            state |= Normaliser(state["actor.weights.0"].shape[1]).state_dict(prefix="normaliser.")
+            state["normaliser.count"] += 1
+        mean, var = state["normaliser.mean"], state["normaliser.var"]
+        var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
     return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
 
 
@@ -1141,10 +1234,13 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     checkpoint = read_checkpoint(run_dir)
     saved = checkpoint["settings"]
     unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
-    require(not unknown, f"{FILE.name} has no setting {unknown}. Did a copy of it make the run?")
+    require(
+        not unknown,
+        f"{FILE.name} has no setting {unknown}. If a copy has it, use the run's script-*.py.",
+    )
     args = Args(**saved | changes | {"run_dir": run_dir})
     if args.env_id == saved["env_id"]:  # Another task has options of its own.
-        args = replace(args, env_kwargs=saved["env_kwargs"] | args.env_kwargs)
+        args = replace(args, env_kwargs=merge(saved["env_kwargs"], args.env_kwargs))
     check_settings(args)
     for name in fixed & saved.keys():
         require(getattr(args, name) == saved[name], f"{name} cannot change in a run.")
@@ -1161,6 +1257,12 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     return args, checkpoint
 
 
+def merge(old: Any, new: Any) -> Any:
+    """old | new, and the same again for the dicts inside them."""
+    both = isinstance(old, dict) and isinstance(new, dict)
+    return old | {key: merge(old.get(key), x) for key, x in new.items()} if both else new
+
+
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     return train(*reopen(run_dir, changes, vars(Args()).keys() - FREE_SETTINGS))
@@ -1175,8 +1277,10 @@ def evaluate(
     run_dir: str | Path, episodes: int = 10, video: Any = None, sample: bool = False, **changes: Any
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    require(episodes >= 1, f"--episodes must be 1 or more, not {episodes}.")
-    require(not video or str(video).lower().endswith(".gif"), "--video must name a .gif file.")
+    require(1 <= episodes <= 10**6, f"--episodes must be from 1 to a million, not {episodes}.")
+    if video := video and Path(video).expanduser():
+        new = video.suffix.lower() == ".gif" and video.parent.is_dir() and not video.exists()
+        require(new, f"--video must name a new .gif file in a folder that exists, not {video}.")
     args, checkpoint = reopen(run_dir, changes, AGENT_SETTINGS)
     with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.is_initialized())):
         stack.callback(np.random.set_state, np.random.get_state())  # The caller gets these back.
@@ -1185,7 +1289,7 @@ def evaluate(
         seed_everything(args.seed)
         env = stack.enter_context(closing(make_env(args, render=bool(video))))
         first = play(agent, env, sample, args.seed)
-        returns = [sum(film(first, env, Path(video).expanduser()) if video else first)]
+        returns = [sum(film(first, env, video) if video else first)]
         return returns + [sum(play(agent, env, sample)) for _ in range(episodes - 1)]
 
 
@@ -1194,7 +1298,8 @@ def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Itera
     obs, info = env.reset(seed=seed)
     yield 0.0
     # With no time limit, an agent that goes round in circles would never be done.
-    for _ in range((env.spec and env.spec.max_episode_steps) or 10_000):
+    limits = env.spec.max_episode_steps, env.spec.kwargs.get("max_episode_steps"), 100_000
+    for _ in range(int(max(x or 0 for x in limits))):
         action = agent.act(obs, info, sample)
         if not isinstance(env, gym.Env):  # It is a batched simulator with one copy.
             action = as_given(np.array([action]), obs)
@@ -1203,7 +1308,7 @@ def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Itera
         if terminated or truncated:
             flatten(agent.space, obs)  # Nothing acts on it, but a fault in it is still a fault.
             return
-    print("Cut at 10,000 steps. For more, give --env-kwargs max_episode_steps=N.")
+    print("Cut at 100,000 steps. For more, give --env-kwargs max_episode_steps=N.")
 
 
 def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
@@ -1212,14 +1317,22 @@ def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
     stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
     for step, reward in enumerate(rewards):
         if step % stride == 0 and step < 2000 * stride:
-            try:
-                frames.append(Image.fromarray(np.squeeze(env.render())).quantize())
-            except Exception as error:
-                remedy = "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-                raise RunError(f"cannot render an rgb_array: {error!r}\n{remedy}") from error
+            frames.append(picture(env).quantize())
         yield reward
     pace = round(1000 * stride / fps, -1)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=pace, loop=0)
+
+
+def picture(env: Any) -> Image.Image:
+    try:
+        frame = np.squeeze(env.render())
+    except Exception as error:
+        if not hasattr(env.unwrapped, "mujoco_renderer"):
+            raise
+        raise RunError(f"{error}\nWith no screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.") from None
+    fault = f"render must give a frame of uint8, not {frame.dtype} of shape {frame.shape}."
+    require(frame.dtype == np.uint8 and frame.ndim in (2, 3), fault)
+    return Image.fromarray(frame)
 
 
 def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
@@ -1262,28 +1375,36 @@ def run_command(command: Command) -> None:
         stays = Path(command.args.run_dir or folder) == folder
         require(stays, f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
-        saved, _ = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
+        saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:
         options = command.episodes, command.video, command.sample
         scores = evaluate(command.evaluate, *options, **changes)
-        print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
+        print(f"Return over {len(scores)} episodes: {np.mean(scores):.6g} +- {np.std(scores):.3g}")
+        if not command.sample and (score := last_tenth(checkpoint.get("ending", []))) is not None:
+            print(f"Training ended at {score:.6g}. To draw actions as it did, add --sample.")
         return
-    _, result = resume(command.resume, **changes) if command.resume else train(args)
+    agent, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     if (score := result["reward_last_tenth"]) is not None:
-        print(f"Mean return in the run's last tenth: {score:.5g}")
+        print(f"Mean return in the run's last tenth: {score:.6g}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    print("Test it:", shlex.join([*launcher, "--evaluate", result["run_dir"]]))
+    video = str(Path(result["run_dir"], f"step-{result['steps']}.gif"))
+    words = [*launcher, "--evaluate", result["run_dir"]]
+    with closing(make_env(agent.args)) as env:
+        words += ["--video", video] if "rgb_array" in env.metadata.get("render_modes", []) else []
+    print("Watch it:" if video in words else "Test it:", shlex.join(words))
 
 
 def main() -> None:
     sys.path.append(os.getcwd())  # So that an installed command finds my_module:MyEnv-v0 too.
     try:
         run_command(tyro.cli(Command))
-    except (RunError, gym.error.Error) as error:
+    except gym.error.UnregisteredEnv as error:
+        sys.exit(f"error: {error} For an id from a package or a file, give --env-id module:Id.")
+    except (RunError, gym.error.Error, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)

@@ -62,7 +62,7 @@ class Args:
     total_timesteps: Steps = 10_000_000  # Steps of four frames, rounded down to whole rollouts.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... auto is the GPU if there is one.
-    threads: Count = CORES  # For torch and the emulators. Default: every core.
+    threads: Annotated[int, 1, 4096] = CORES  # For torch and the emulators. Default: every core.
     compile: bool = True  # Compile the update: a wait at the first launch, then much faster.
     # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -258,7 +258,7 @@ def update(
     """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
     minibatch = Batch(*(x.index_select(0, rows) for x in batch))
     loss, numbers = compute_loss(agent, minibatch, alpha, args)
-    adam.step(loss, args.max_grad_norm)
+    adam.step(adam.gradient(loss), args.max_grad_norm)
     return {name: x.detach() for name, x in numbers.items()}
 
 
@@ -360,8 +360,7 @@ class Agent(nn.Module):
 
     def __init__(self, env: Any, args: Args) -> None:
         super().__init__()
-        self.space, self.motion_gain = env.observation_space, args.motion_gain  # Frames (C, H, W).
-        self.precision = args.precision
+        self.args, self.space = args, env.observation_space  # Of frames (C, H, W).
         self.experience = 0  # Steps that it has learned from in this process.
         self.trunk = nn.Sequential(
             nn.Conv2d(self.space.shape[0], 32, kernel_size=8, stride=4),
@@ -390,9 +389,9 @@ class Agent(nn.Module):
         """The policy and the value at uint8 frames (B, H, W, C)."""
         # Torch indexes channels first, but convolves fastest when they lie last in memory.
         x = frames.permute(0, 3, 1, 2) / 255  # (B, C, H, W)
-        if self.motion_gain:  # A ball is 2 pixels of 7000, but differs from the stack's mean.
-            x = x + self.motion_gain * (x - x.mean(1, keepdim=True))
-        short = in_bfloat16(self.precision, x)
+        if self.args.motion_gain:  # A ball is 2 pixels of 7000, but differs from the stack's mean.
+            x = x + self.args.motion_gain * (x - x.mean(1, keepdim=True))
+        short = in_bfloat16(self.args.precision, x)
         with torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, enabled=short):
             hidden = self.trunk(x).float()  # (B, 512)
         policy = Categorical(logits=self.actor(hidden), validate_args=False)
@@ -441,10 +440,13 @@ class Adam(nn.Module):
         self.lr = nn.Buffer(torch.tensor(0.0))  # As a tensor it changes without a recompile.
         self.to(self.weights[0].device)
 
-    def step(self, loss: Tensor, max_grad_norm: float) -> None:
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of the loss for all the weights, as one vector."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
-        grad = torch.cat([x.flatten() for x in grads])
-        grad = grad * (max_grad_norm / (grad.norm() + 1e-6)).clamp(max=1)
+        return torch.cat([x.flatten() for x in grads])
+
+    def step(self, grad: Tensor, max_grad_norm: float) -> None:
+        grad = grad * (max_grad_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
         self.count.add_(1)
         self.m.lerp_(grad, 1 - 0.9)
         self.v.lerp_(grad.square(), 1 - 0.999)
@@ -453,7 +455,7 @@ class Adam(nn.Module):
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=-1)
         with torch.no_grad():
             for weight, change in zip(self.weights, changes, strict=True):
-                weight -= change.view_as(weight)
+                weight.sub_(change.view_as(weight))
 
 
 def trainable(agent: Agent) -> set[nn.Parameter]:
@@ -465,7 +467,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
-    options = {"triton.cudagraphs": torch.cuda.is_initialized(), "cpp.use_decompose_tanh": True}
+    options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
+    options["triton.cudagraphs"] = torch.cuda.is_initialized()
     fast = torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
@@ -492,7 +495,8 @@ class Simulator:
 
     def __init__(self, envs: VectorEnv, args: Args, steps: int) -> None:
         self.envs, n = envs, envs.num_envs
-        require(n == args.num_envs, f"num_envs is {args.num_envs}, but there are {n}.")
+        ours = n == args.num_envs and hasattr(envs.unwrapped, "from_make_games")
+        require(ours, "learn takes its games from make_games(args, args.num_envs).")
         # With seed + i for game i, runs 1 and 2 would share most of their seeds.
         seeds: Any = np.random.default_rng([args.seed, steps]).integers(2**30, size=1 + n)[1:]
         self.obs, self.info = envs.reset(seed=seeds)
@@ -538,9 +542,9 @@ def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorE
     floors = {"frameskip": 1, "stack_num": 1, "img_height": 36, "img_width": 36}
     for key, least in (floors | {"max_num_frames_per_episode": 1}).items():
         x = args.env_kwargs.get(key, least)
-        require(isinstance(x, Real) and x >= least, f"--env-kwargs {key} must be {least} or more.")
+        require(isinstance(x, int) and x >= least, f"--env-kwargs {key} must be {least} or more.")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return ale_py.AtariVectorEnv(
+    games: Any = ale_py.AtariVectorEnv(
         spec.kwargs["game"],
         num_envs,
         num_threads=min(args.threads, num_envs),
@@ -555,6 +559,8 @@ def make_games(args: Args, num_envs: int, **options: Any) -> ale_py.AtariVectorE
         batch_size=0,
         **args.env_kwargs | options,
     )
+    games.from_make_games = True  # With other options, `learn` would go wrong in silence.
+    return games
 
 
 def make_env(args: Args, render: bool = False) -> gym.Env:
@@ -610,9 +616,16 @@ def require(condition: Any, message: str) -> None:
         raise RunError(message)
 
 
+# The settings that an agent is built by, and keeps.
+AGENT_SETTINGS = {"motion_gain"}
+
+
 def prepare(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     check_settings(args)
+    for name in AGENT_SETTINGS | {"precision"}:
+        kept = getattr(args, name) in (getattr(agent.args, name), getattr(Args, name))
+        require(kept, f"the agent was built with another {name}. Give the same, or leave it out.")
     torch.set_num_threads(args.threads)
     idle = {  # Settings that others can switch off, and whether they have.
         "barrier_mu": args.objective == "clip",
@@ -629,6 +642,7 @@ def check_settings(args: Args) -> None:
     """Hold each setting to its kind, and refuse sizes that cannot work."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
         x, flag = getattr(args, name), "--" + name.replace("_", "-")
+        vars(args)[name] = x = x.item() if isinstance(x, np.generic) else x  # From NumPy's kinds.
         kind = get_args(kind)[0] if type(None) in get_args(kind) and x is not None else kind
         if kind is bool or get_origin(kind) is Literal:
             choices = get_args(kind) or (True, False)
@@ -668,21 +682,21 @@ import time
 import zipfile
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from itertools import chain
 
 import filelock
 import tyro
 from PIL import Image
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-SCRIPT, FORMAT = "ppo_b_atari", 2  # A checkpoint says who wrote it, and in which layout.
+SCRIPT, FORMAT = "ppo_b_atari", 3  # A checkpoint says who wrote it, and in which layout.
 FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
 OLDER_SETTINGS: dict[str, Any] = {"motion_gain": 0.0}
-AGENT_SETTINGS = {"motion_gain"}  # These shape an agent.
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile"}
 
 
@@ -712,17 +726,29 @@ def seed_everything(seed: int) -> None:
 
 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
-    """A new agent, or the checkpoint's."""
+    """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
-        agent = Agent(env, args)
-    if state := checkpoint["state"].get("agent"):
-        agent.load_state_dict(state)
-    if "probes" in checkpoint:
-        observations, then = checkpoint["probes"]
-        same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
-        if same.sum() < len(then) - 1:  # Another CPU's rounding may tip one choice.
-            print("Warning: the agent does not act as it did. A space or the script has changed.")
-    return agent.eval()
+        agent = Agent(env, args).eval()
+    source = ["*", *checkpoint.get("sources", [])][-1]
+    own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
+    try:
+        agent.load_state_dict(checkpoint["state"].get("agent", agent.state_dict()))
+    except RuntimeError as error:
+        raise RunError(f"the saved networks do not fit this script or task. {own}") from error
+    # Another machine may have played in the other precision.
+    kinds = (replace(args, precision=x) for x in ("float32", "bfloat16"))
+    twins = chain([agent], (make_agent(x, {"state": checkpoint["state"]}) for x in kinds))
+    if "probes" in checkpoint and not any(acts_as_before(x, *checkpoint["probes"]) for x in twins):
+        fault = "the agent does not act as it did: a space or the script has changed."
+        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in ("env_id", "env_kwargs"))
+        require(asked, f"{fault} {own}")
+        print(f"Warning: {fault}", file=sys.stderr)
+    return agent
+
+
+def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+    same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
+    return int(same.sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
 
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
@@ -812,7 +838,7 @@ class Run(ExitStack):
         # Saving this often, and only between updates, leaves nothing to do on Ctrl-C or a crash.
         if (now := time.perf_counter()) > self.next_save:
             self.save()
-            self.next_save = now + max(1, 50 * (time.perf_counter() - now))  # 2% of the time.
+            self.next_save = now + max(1, 20 * (time.perf_counter() - now))  # 5% of the time.
 
     def save(self) -> dict[str, Any]:
         """Write the checkpoint and the result, and return the result."""
@@ -825,14 +851,13 @@ class Run(ExitStack):
             "sources": self.sources,
             "ending": self.ending,
         }
-        with suppress(OverflowError, TypeError, RunError):  # Some spaces cannot be drawn from.
-            space = deepcopy(self.agent.space)  # The environment may draw from its own.
-            drawn = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+        with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
+            space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
             checkpoint["probes"] = drawn, probe(self.agent, drawn)
-        total, episodes = (sum(x[i] for x in self.ending) for i in (1, 2))
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
-            "reward_last_tenth": total / episodes if episodes else None,
+            "reward_last_tenth": last_tenth(self.ending),
             "script": SCRIPT,
             "file": FILE.name,
             "source": "+".join(self.sources) or None,
@@ -875,12 +900,20 @@ class Scoreboard(nn.Module):
         }
 
 
+def last_tenth(ending: list[tuple[int, float, int]]) -> float | None:
+    return sum(x[1] for x in ending) / sum(x[2] for x in ending) if ending else None
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process or the machine dies, the file is either all old or all new."""
     with path.with_suffix(".tmp").open("wb") as draft:
         draft.write(data)
         draft.flush()
         os.fsync(draft.fileno())
+    for _ in range(100):  # Windows refuses while another process is reading the file.
+        with suppress(PermissionError):
+            return os.replace(draft.name, path)
+        time.sleep(0.05)
     os.replace(draft.name, path)
 
 
@@ -901,14 +934,23 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     checkpoint = read_checkpoint(run_dir)
     saved = checkpoint["settings"]
     unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
-    require(not unknown, f"{FILE.name} has no setting {unknown}. Did a copy of it make the run?")
+    require(
+        not unknown,
+        f"{FILE.name} has no setting {unknown}. If a copy has it, use the run's script-*.py.",
+    )
     args = Args(**saved | changes | {"run_dir": run_dir})
     if args.env_id == saved["env_id"]:  # Another task has options of its own.
-        args = replace(args, env_kwargs=saved["env_kwargs"] | args.env_kwargs)
+        args = replace(args, env_kwargs=merge(saved["env_kwargs"], args.env_kwargs))
     check_settings(args)
     for name in fixed & saved.keys():
         require(getattr(args, name) == saved[name], f"{name} cannot change in a run.")
     return args, checkpoint
+
+
+def merge(old: Any, new: Any) -> Any:
+    """old | new, and the same again for the dicts inside them."""
+    both = isinstance(old, dict) and isinstance(new, dict)
+    return old | {key: merge(old.get(key), x) for key, x in new.items()} if both else new
 
 
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
@@ -925,8 +967,10 @@ def evaluate(
     run_dir: str | Path, episodes: int = 10, video: Any = None, sample: bool = False, **changes: Any
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    require(episodes >= 1, f"--episodes must be 1 or more, not {episodes}.")
-    require(not video or str(video).lower().endswith(".gif"), "--video must name a .gif file.")
+    require(1 <= episodes <= 10**6, f"--episodes must be from 1 to a million, not {episodes}.")
+    if video := video and Path(video).expanduser():
+        new = video.suffix.lower() == ".gif" and video.parent.is_dir() and not video.exists()
+        require(new, f"--video must name a new .gif file in a folder that exists, not {video}.")
     args, checkpoint = reopen(run_dir, changes, AGENT_SETTINGS)
     with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.is_initialized())):
         stack.callback(np.random.set_state, np.random.get_state())  # The caller gets these back.
@@ -935,7 +979,7 @@ def evaluate(
         seed_everything(args.seed)
         env = stack.enter_context(closing(make_env(args, render=bool(video))))
         first = play(agent, env, sample, args.seed)
-        returns = [sum(film(first, env, Path(video).expanduser()) if video else first)]
+        returns = [sum(film(first, env, video) if video else first)]
         return returns + [sum(play(agent, env, sample)) for _ in range(episodes - 1)]
 
 
@@ -954,10 +998,14 @@ def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
     stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
     for step, reward in enumerate(rewards):
         if step % stride == 0 and step < 2000 * stride:
-            frames.append(Image.fromarray(np.squeeze(env.render())).quantize())
+            frames.append(picture(env).quantize())
         yield reward
     pace = round(1000 * stride / fps, -1)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=pace, loop=0)
+
+
+def picture(env: Any) -> Image.Image:
+    return Image.fromarray(env.render())
 
 
 def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
@@ -1000,28 +1048,32 @@ def run_command(command: Command) -> None:
         stays = Path(command.args.run_dir or folder) == folder
         require(stays, f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
-        saved, _ = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
+        saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:
         options = command.episodes, command.video, command.sample
         scores = evaluate(command.evaluate, *options, **changes)
-        print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
+        print(f"Return over {len(scores)} episodes: {np.mean(scores):.6g} +- {np.std(scores):.3g}")
+        if not command.sample and (score := last_tenth(checkpoint.get("ending", []))) is not None:
+            print(f"Training ended at {score:.6g}. To draw actions as it did, add --sample.")
         return
     _, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     if (score := result["reward_last_tenth"]) is not None:
-        print(f"Mean return in the run's last tenth: {score:.5g}")
+        print(f"Mean return in the run's last tenth: {score:.6g}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    print("Test it:", shlex.join([*launcher, "--evaluate", result["run_dir"]]))
+    video = str(Path(result["run_dir"], f"step-{result['steps']}.gif"))
+    words = [*launcher, "--evaluate", result["run_dir"]]
+    print("Watch it:", shlex.join([*words, "--video", video]))
 
 
 def main() -> None:
     sys.path.append(os.getcwd())  # So that an installed command finds my_module:MyEnv-v0 too.
     try:
         run_command(tyro.cli(Command))
-    except (RunError, gym.error.Error) as error:
+    except (RunError, gym.error.Error, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)

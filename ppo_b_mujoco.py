@@ -26,8 +26,10 @@ own, copy all above "Plumbing", and loop over `learn`.
 Shapes: T rollout steps, N environments, B samples, D observation features, A action dimensions.
 """
 
+import ctypes
 import math
 import os
+import platform
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -62,7 +64,7 @@ class Args:
     total_timesteps: Steps = 1_000_000  # Environment steps, rounded down to whole rollouts.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... For networks this small, auto is the CPU.
-    threads: Count = 1  # Torch's CPU threads. More only pay for wide networks.
+    threads: Annotated[int, 1, 4096] = 1  # Torch's CPU threads. More only pay for wide networks.
     compile: bool = True  # Compile the update: a wait at the first launch, then much faster.
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
@@ -103,8 +105,7 @@ class Args:
     std_lr_scale: Positive = 1.0  # The std's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
     init_noise: Positive = 0.7  # Length of the first action noise, where the bounds are -1 and 1.
-    init_log_std: Annotated[float, -20, 20] | None = None  # Each first log std, over init_noise.
-    constant_var: Weight = 1.0  # The variance to assume for a feature that has never varied.
+    init_log_std: Annotated[float, -20, 20] | None = None  # If given, it replaces init_noise.
 
     @property
     def batch_size(self) -> int:
@@ -133,11 +134,9 @@ def learn(
         # 1. Play for a while, and scale what the networks will see of it.
         agent.eval()  # If you add dropout, it is on only in the update.
         raw = collect(agent, simulator, args.num_steps)
-        rollout = raw._replace(
-            obs=agent.normaliser(raw.obs),
-            next_obs=agent.normaliser(raw.next_obs),
-            reward=training.reward_scaler(raw) if args.norm_reward else raw.reward,
-        )
+        if blind := agent.normaliser.count == 0:  # It had no statistics yet, and so saw only zeros.
+            agent.normaliser.observe(raw.obs)
+        rollout = scale(agent, training, raw, args)
         with torch.no_grad():
             old, old_value = agent.policy(rollout.obs), agent.value(rollout.obs)
 
@@ -156,7 +155,8 @@ def learn(
                 break  # The policy has drifted too far to learn more from these samples.
 
         # 4. Adapt and report. The normaliser moves only now, so that `old` is what really played.
-        agent.normaliser.observe(raw.obs.flatten(0, 1))
+        if not blind:
+            agent.normaliser.observe(raw.obs)
         losses = diagnose(agent, batch, args)
         check_finite(agent, training.reward_scaler)
         training.steps += args.batch_size
@@ -170,7 +170,7 @@ class Training:
         self.steps, self.weights = 0, trainable(agent)
         lr_scales = dict.fromkeys(agent.critic.parameters(), args.critic_lr_scale)
         self.adam = Adam(agent, lr_scales | {agent.log_std: args.std_lr_scale})
-        self.reward_scaler = RewardScaler(args).to(agent.device)
+        self.reward_scaler = RewardScaler(args)
 
 
 # ---- 1. Collect ----------------------------------------------------------------------------------
@@ -191,17 +191,24 @@ class Rollout(NamedTuple):
 @torch.no_grad()
 def collect(agent: "Agent", simulator: "Simulator", num_steps: int) -> Rollout:
     """Play on from where the last rollout stopped. For a step's info, see `Simulator.info`."""
-    steps = []
+    device, steps = agent.device, []
     for _ in range(num_steps):
         # Only the actor runs here. Values and log-probabilities are cheaper later, in one batch.
         obs = simulator.obs  # (N, D)
-        policy = agent.policy(agent.normaliser(torch.as_tensor(obs, device=agent.device)))
+        policy = agent.policy(agent.normaliser(torch.as_tensor(obs)).to(device))
         sample = policy.rsample()  # (N, A)
         action = sample.cpu().numpy()
         reward, next_obs, terminated, ended, real = simulator.step(agent.to_env(action))
         steps.append((obs, action, reward, next_obs, terminated, ended, real))
-    columns = map(np.array, zip(*steps, strict=True))
-    return Rollout(*(torch.as_tensor(x, device=agent.device) for x in columns))
+    return Rollout(*(torch.as_tensor(np.array(x)) for x in zip(*steps, strict=True)))
+
+
+def scale(agent: "Agent", training: Training, raw: Rollout, args: Args) -> Rollout:
+    """The rollout as the networks get it: free of the task's units, and on their device."""
+    obs, next_obs = agent.normaliser(raw.obs), agent.normaliser(raw.next_obs)
+    reward = training.reward_scaler(raw) if args.norm_reward else raw.reward
+    rollout = raw._replace(obs=obs, next_obs=next_obs, reward=reward.float())
+    return Rollout(*(x.to(agent.device) for x in rollout))
 
 
 # ---- 2. Estimate the advantages ------------------------------------------------------------------
@@ -262,8 +269,12 @@ def gae(
 
 def update(agent: "Agent", adam: "Adam", batch: Batch, rows: Tensor, args: Args) -> None:
     """One gradient step on some rows of the batch. With --compile, all of it is a single graph."""
-    loss, _ = compute_loss(agent, Batch(*(x.index_select(0, rows) for x in batch)), args)
-    adam.step(loss, args.max_grad_norm)
+    grad = torch.zeros_like(adam.m)
+    # Many thousands of rows go in a few pieces, which fit the CPU's cache. Usually there is one.
+    for piece in rows.tensor_split(min(1 + len(rows) // 8192, 8)):
+        loss, _ = compute_loss(agent, Batch(*(x.index_select(0, piece) for x in batch)), args)
+        grad += adam.gradient(loss) * (len(piece) / max(len(rows), 1))
+    adam.step(grad, args.max_grad_norm)
 
 
 def compute_loss(agent: "Agent", batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -360,11 +371,12 @@ class Agent(nn.Module):
 
     def __init__(self, env: gym.Env | VectorEnv, args: Args) -> None:
         super().__init__()
+        self.args = args
         self.space, action_space = spaces_of(env)
         self.to_env = BoxActions(action_space)
         self.bounded = nn.Buffer(torch.tensor(self.to_env.bounded).flatten(), persistent=False)
         inputs, outputs = spaces.flatdim(self.space), spaces.flatdim(action_space)
-        self.normaliser = Normaliser(inputs, args.norm_obs, args.constant_var)
+        self.normaliser = Normaliser(inputs, args.norm_obs)
         # The last layer is tiny, so that the first policy has no opinions to unlearn.
         self.actor = mlp(inputs, args.hidden_size, outputs, args.activation, last_gain=0.01)
         # std = init_noise / sqrt(A), so that a body with more joints is shaken no harder.
@@ -378,7 +390,7 @@ class Agent(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.normaliser.count.device
+        return next(self.parameters()).device
 
     def policy(self, obs: Tensor) -> Independent:
         """pi(a|s): how likely each action is, at normalised observations (..., D)."""
@@ -392,8 +404,8 @@ class Agent(nn.Module):
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the likeliest, unless `sample`."""
         self.eval()
-        features = torch.as_tensor(flatten(self.space, obs), device=self.device)
-        policy = self.policy(self.normaliser(features))
+        features = self.normaliser(torch.as_tensor(flatten(self.space, obs))).to(self.device)
+        policy = self.policy(features)
         return self.to_env((policy.rsample() if sample else policy.mean).cpu().numpy())
 
 
@@ -412,8 +424,15 @@ def mlp(
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     norm = [nn.LayerNorm(width, elementwise_affine=False)] if layer_norm else []
-    activation = {"tanh": nn.Tanh, "relu": nn.ReLU}[kind]
+    activation = {"tanh": Tanh, "relu": nn.ReLU}[kind]
     return nn.Sequential(first, *norm, activation(), second, *norm, activation(), last)
+
+
+class Tanh(nn.Tanh):
+    def forward(self, input: Tensor) -> Tensor:
+        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
+        large = input.numel() > 10_000 and not torch.compiler.is_compiling()
+        return 2 * torch.sigmoid(2 * input) - 1 if large else input.tanh()
 
 
 # ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
@@ -435,6 +454,7 @@ class Progress(NamedTuple):
 @torch.no_grad()
 def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Where the update has left things, measured on the batch. Each is logged as its mean."""
+    batch = Batch(*(x[:: len(x) // 4096 | 1] for x in batch))  # Of a large one, a part will do.
     policy = agent.policy(batch.obs)
     log_ratio = policy.log_prob(batch.action) - batch.old_log_prob
     unexplained = (batch.target - batch.old_value).var(correction=0)
@@ -451,25 +471,31 @@ def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them."""
+    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them.
 
-    def __init__(self, size: int, enabled: bool = True, constant_var: float = 0) -> None:
+    It has no epsilon, and works in float64, so a reading of 1e8 +- 1e-3 is as good as any other.
+    """
+
+    def __init__(self, size: int, enabled: bool = True) -> None:
         super().__init__()
-        self.enabled, self.constant_var = enabled, constant_var
-        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
-        self.count = nn.Buffer(torch.tensor(0))
+        self.mean, self.var = (nn.Buffer(torch.zeros(size).double()) for _ in range(2))
+        self.enabled, self.count = enabled, nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
-        """Merge the samples x (B, size) into the statistics."""
-        self.count.add_(len(x))
-        share, gap = len(x) / self.count, x.mean(0) - self.mean
-        self.var.lerp_(x.var(0, correction=0) + (1 - share) * gap.square(), share)
+        """Merge the samples x (..., size) into the statistics."""
+        x = x.flatten(0, -2)
+        var, mean = torch.var_mean(x, dim=0, correction=0)
+        share, gap = len(x) / int(self.count.add_(len(x))), mean - self.mean
+        self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)
 
     def forward(self, x: Tensor) -> Tensor:
-        constant = self.var <= (1e-6 * self.mean).square()  # It has varied by rounding at most.
-        std = (self.var + self.constant_var * constant + 1e-8).sqrt()
-        return ((x - self.mean) / std).clamp(-10, 10) if self.enabled else x
+        if self.enabled:  # A feature that has never varied is divided by 0, and then counts as 0.
+            x = ((x - self.mean) / self.var.sqrt()).nan_to_num(0, 0, 0).clamp(-10, 10)
+        return x.float()
+
+    def _apply(self, *_: Any, **__: Any) -> Any:
+        return self  # agent.to(device) leaves this on the CPU, as not every device has float64.
 
 
 class RewardScaler(nn.Module):
@@ -478,20 +504,18 @@ class RewardScaler(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.gamma, self.clip = args.gamma, args.reward_clip or math.inf
-        self.returns = Normaliser(1)
-        self.running = nn.Buffer(torch.zeros(args.num_envs), persistent=False)
+        self.returns, self.running = Normaliser(1), np.zeros(args.num_envs)
 
     def forward(self, rollout: Rollout) -> Tensor:
-        returns, running = [], self.running
-        for reward, carry in zip(rollout.reward, self.gamma * ~rollout.ended, strict=True):
-            returns.append(running + reward)
-            running = carry * returns[-1]
-        self.running.copy_(running)
-        self.returns.observe(torch.stack(returns)[rollout.real][:, None])
+        returns = rollout.reward.numpy().copy()  # NumPy is quicker than torch at small steps.
+        for so_far, ended in zip(returns, rollout.ended.numpy(), strict=True):
+            so_far += self.gamma * self.running
+            self.running[:] = so_far * ~ended
+        self.returns.observe(torch.as_tensor(returns)[rollout.real][:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
-        spread = (self.returns.var + 1e-8).sqrt().maximum(self.returns.mean.abs() / 5)
+        spread = self.returns.var.sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
-        return (rollout.reward / spread).clamp(-self.clip, self.clip)
+        return (rollout.reward / spread).nan_to_num(0).clamp(-self.clip, self.clip)
 
 
 class Adam(nn.Module):
@@ -510,10 +534,13 @@ class Adam(nn.Module):
         self.lr = nn.Buffer(torch.tensor(0.0))  # As a tensor it changes without a recompile.
         self.to(self.weights[0].device)
 
-    def step(self, loss: Tensor, max_grad_norm: float) -> None:
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of the loss for all the weights, as one vector."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
-        grad = torch.cat([x.flatten() for x in grads])
-        grad = grad * (max_grad_norm / (grad.norm() + 1e-6)).clamp(max=1)
+        return torch.cat([x.flatten() for x in grads])
+
+    def step(self, grad: Tensor, max_grad_norm: float) -> None:
+        grad = grad * (max_grad_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
         self.count.add_(1)
         self.m.lerp_(grad, 1 - 0.9)
         self.v.lerp_(grad.square(), 1 - 0.999)
@@ -522,7 +549,7 @@ class Adam(nn.Module):
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=-1)
         with torch.no_grad():
             for weight, change, scale in zip(self.weights, changes, self.lr_scales, strict=True):
-                weight -= scale * change.view_as(weight)
+                weight.sub_(scale * change.view_as(weight))
 
 
 def trainable(agent: Agent) -> set[nn.Parameter]:
@@ -534,7 +561,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     print("The first update waits for the compiler. Later launches reuse its work.", flush=True)
     torch.compiler.reset()  # Graphs of earlier runs here count towards a limit.
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
-    options = {"triton.cudagraphs": torch.cuda.is_initialized(), "cpp.use_decompose_tanh": True}
+    options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
+    options["triton.cudagraphs"] = torch.cuda.is_initialized()
     fast = torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
@@ -556,10 +584,23 @@ def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEn
     # The default mode spends a step on each restart, from which nothing can be learned.
     if args.async_envs:
         return AsyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-    envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = SideBySide(makers, autoreset_mode=AutoresetMode.SAME_STEP)
     instances = {id(env.unwrapped) for env in envs.envs}
     require(len(instances) == args.num_envs, "the environments are one instance. Make each anew.")
     return envs
+
+
+class SideBySide(SyncVectorEnv):
+    def step(self, actions: Any) -> Any:
+        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        rows, info = [], dict[str, Any]()
+        for i, env in enumerate(self.envs):
+            obs, reward, terminated, truncated, own = env.step(actions[i])
+            if terminated or truncated:
+                self._add_info(info, {"final_obs": obs, "final_info": own}, i)
+                obs, own = env.reset()
+            rows.append((obs, reward, bool(terminated), bool(truncated)))
+        return *map(np.array, zip(*rows, strict=True)), info
 
 
 class FlatEnv(gym.Wrapper):
@@ -568,7 +609,7 @@ class FlatEnv(gym.Wrapper):
     def __init__(self, env: gym.Env, space: gym.Space, trainer: int) -> None:
         super().__init__(env)
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
-        self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float64)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
@@ -608,10 +649,13 @@ class Simulator:
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
-        obs, *outcome, info = self.envs.step(as_given(action, self.first))
-        reward, terminated, truncated = (numbers(x, (self.n,), "reward or flag") for x in outcome)
+        obs, reward, terminated, truncated, info = self.envs.step(as_given(action, self.first))
+        reward = numbers(reward, (self.n,), "reward")
+        if not self.flat:
+            flags = (numbers(x, (self.n,), "flag") != 0 for x in (terminated, truncated))
+            terminated, truncated = flags
         before, self.obs, real = self.obs, flatten(self.space, obs, self.n), ~self.restarting
-        reward, ended = reward * real, np.logical_or(terminated, truncated) & real
+        reward, ended = reward * real, (terminated | truncated) & real
         self.score += reward
         self.length += real
         self.last, self.restarting, next_obs = (info, ended), ended & self.late, self.obs.copy()
@@ -621,9 +665,13 @@ class Simulator:
             final = info.get("final_obs", info.get("final_observation"))
             if final is None:
                 warnings.warn("No final_obs: bootstrapping from the step before.", stacklevel=1)
-            for i in ended.nonzero()[0]:
-                next_obs[i] = before[i] if final is None else flatten(self.space, row(final, i))
-        return reward, next_obs, terminated != 0, ended, real
+                next_obs[ended] = before[ended]
+            elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+                next_obs[ended] = [flatten(self.space, final[i]) for i in ended.nonzero()[0]]
+            else:
+                rows = tree_map(lambda x: x[ended], final)
+                next_obs[ended] = flatten(self.space, rows, ended.sum())
+        return reward, next_obs, terminated, ended, real
 
     def info(self, key: str) -> np.ndarray:
         """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
@@ -652,11 +700,6 @@ class Simulator:
         return Progress(steps, *finished, means, lr, *outcome)
 
 
-def row(batch: Any, i: int) -> Any:
-    """One environment's part of a list, of an array, or of a dict or tuple of arrays."""
-    return batch[i] if isinstance(batch, list | np.ndarray) else tree_map(lambda x: x[i], batch)
-
-
 def as_given(action: np.ndarray, obs: Any) -> Any:
     """A batched simulator that gives tensors gets its actions as tensors, on its device."""
     like = obs if isinstance(obs, np.ndarray) else tree_leaves(obs)[0]
@@ -675,7 +718,7 @@ def flatten(space: Any, obs: Any, *n: int) -> np.ndarray:
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         hot = np.concatenate([index[..., [i]] == np.arange(m) for i, m in enumerate(counts)], -1)
         if hot.sum() == index.size:
-            return hot.astype(np.float32)
+            return hot.astype(float)
     elif isinstance(space, spaces.Dict):
         if isinstance(obs, Mapping) and {*obs} == {*space}:
             return np.concatenate([flatten(space[key], obs[key], *n) for key in space], -1)
@@ -688,11 +731,11 @@ def flatten(space: Any, obs: Any, *n: int) -> np.ndarray:
 
 
 def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """A checked float32 copy. An environment may write its next step into the same array."""
-    x = np.array(value.float().numpy(force=True) if torch.is_tensor(value) else value, np.float32)
+    """A checked float64 copy. An environment may write its next step into the same array."""
+    x = np.array(value.detach().cpu().double().numpy() if torch.is_tensor(value) else value, float)
     if x.shape != shape and x.squeeze().shape != tuple(size for size in shape if size != 1):
         raise RunError(f"the environment's {name} must have shape {shape}, not {x.shape}.")
-    if not np.isfinite(x).all():
+    if not math.isfinite(np.vdot(x, x)):  # The sum of squares is the quickest check.
         raise RunError(f"the environment gave a NaN or infinite {name}. Check its step and reset.")
     return x.reshape(shape)
 
@@ -716,8 +759,6 @@ class BoxActions:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
-    if "NormalizeObservation" in str(env):
-        print("NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
@@ -739,10 +780,22 @@ def require(condition: Any, message: str) -> None:
         raise RunError(message)
 
 
+# The settings that an agent is built by, and keeps.
+AGENT_SETTINGS = {"activation", "hidden_size", "norm_critic", "norm_obs"}
+AGENT_SETTINGS |= {"init_noise", "init_log_std"}
+
+
 def prepare(agent: Agent, args: Args) -> None:
     """Refuse what `learn` cannot work with, and point out what the user will not have meant."""
     check_settings(args)
+    for name in AGENT_SETTINGS:
+        kept = getattr(args, name) in (getattr(agent.args, name), getattr(Args, name))
+        require(kept, f"the agent was built with another {name}. Give the same, or leave it out.")
     torch.set_num_threads(args.threads)
+    if args.batch_size > 8192 and platform.libc_ver()[0] == "glibc":
+        # Linux's malloc hands large tensors back to the system, which costs more than their sums.
+        for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
     if not agent.bounded.all():
         print("Actions with no bounds are not scaled, so the agent tries only values near 0.")
     if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
@@ -763,6 +816,7 @@ def check_settings(args: Args) -> None:
     """Hold each setting to its kind, and refuse sizes that cannot work."""
     for name, kind in get_type_hints(Args, include_extras=True).items():
         x, flag = getattr(args, name), "--" + name.replace("_", "-")
+        vars(args)[name] = x = x.item() if isinstance(x, np.generic) else x  # From NumPy's kinds.
         kind = get_args(kind)[0] if type(None) in get_args(kind) and x is not None else kind
         if kind is bool or get_origin(kind) is Literal:
             choices = get_args(kind) or (True, False)
@@ -778,6 +832,7 @@ def check_settings(args: Args) -> None:
     require(
         args.num_minibatches <= args.batch_size, f"--num-minibatches is too high for {rollout}."
     )
+    require(not args.async_envs or args.num_envs <= 1024, "--async-envs takes 1024 at most.")
 
 
 def check_finite(*modules: nn.Module) -> None:
@@ -811,15 +866,14 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-SCRIPT, FORMAT = "ppo_b_mujoco", 2  # A checkpoint says who wrote it, and in which layout.
+SCRIPT, FORMAT = "ppo_b_mujoco", 3  # A checkpoint says who wrote it, and in which layout.
 FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "constant_var": 0.0, "reward_clip": 10.0}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0}
 OLDER_SETTINGS |= {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"std_lr_scale": 1.0, "max_kl": 0.0, "init_noise": 0.7}
-AGENT_SETTINGS = {"activation", "hidden_size", "norm_critic", "norm_obs"}  # These shape an agent.
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
 
 
@@ -840,17 +894,31 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
 
 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
-    """A new agent, or the checkpoint's."""
+    """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
-        agent = Agent(env, args)
-    if state := checkpoint["state"].get("agent"):
-        agent.load_state_dict(state)
-    if "probes" in checkpoint:
-        observations, then = checkpoint["probes"]
-        same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
-        if same.sum() < len(then) - 1:  # Another CPU's rounding may tip one choice.
-            print("Warning: the agent does not act as it did. A space or the script has changed.")
-    return agent.eval()
+        agent = Agent(env, args).eval()
+        scaled = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
+        if scaled or "NormalizeObservation" in str(env):
+            fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
+            require("settings" in checkpoint, fault)
+            print(fault)  # A run that was trained with one still opens.
+    source = ["*", *checkpoint.get("sources", [])][-1]
+    own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
+    try:
+        agent.load_state_dict(checkpoint["state"].get("agent", agent.state_dict()))
+    except RuntimeError as error:
+        raise RunError(f"the saved networks do not fit this script or task. {own}") from error
+    if "probes" in checkpoint and not acts_as_before(agent, *checkpoint["probes"]):
+        fault = "the agent does not act as it did: a space or the script has changed."
+        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in ("env_id", "env_kwargs"))
+        require(asked, f"{fault} {own}")
+        print(f"Warning: {fault}", file=sys.stderr)
+    return agent
+
+
+def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+    same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
+    return int(same.sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
 
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
@@ -862,18 +930,21 @@ def probe(agent: Agent, observations: list[Any]) -> Tensor:
 def make_env(args: Args, num_envs: int = 1, render: bool = False) -> Any:
     """One environment or, if it is batched, a VectorEnv of `num_envs` copies."""
     module, _, name = args.env_id.rpartition(":")
-    if module:
+    # These families exist only once their package is imported.
+    packages = {"ALE": "ale_py", "BabyAI": "minigrid", "MiniGrid": "minigrid"}
+    if module := module or packages.get(re.split("[-/]", name)[0], ""):
         importlib.import_module(module)
     if name.startswith("HalfCheetah"):  # Each copy would warn, and write that to a file.
         mujoco = importlib.import_module("mujoco")
         mujoco.set_mju_user_warning(lambda x: None if "settotalmass" in x else print(x))
-    spec, options = gym.registry.get(name), {"render_mode": "rgb_array"} if render else {}
+    options: dict[str, Any] = ({"render_mode": "rgb_array"} if render else {}) | args.env_kwargs
+    spec = gym.registry.get(name)
     if render and spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        options |= {} if "camera_id" in args.env_kwargs else {"camera_name": "track"}
+        options.setdefault("camera_name", None if "camera_id" in options else "track")
     if args.batched or (spec and spec.entry_point is None):
-        return gym.make_vec(name, num_envs, "vector_entry_point", **options | args.env_kwargs)
-    # Gymnasium's checker looks only at the first step, and `flatten` checks them all.
-    return gym.make(name, **{"disable_env_checker": True} | options | args.env_kwargs)
+        return gym.make_vec(name, num_envs, "vector_entry_point", **options)
+    options.setdefault("disable_env_checker", True)  # It checks one step, and `flatten` them all.
+    return gym.make(name, **options)
 
 
 def make_envs(agent: Agent, args: Args) -> VectorEnv:
@@ -965,7 +1036,7 @@ class Run(ExitStack):
         # Saving this often, and only between updates, leaves nothing to do on Ctrl-C or a crash.
         if (now := time.perf_counter()) > self.next_save:
             self.save()
-            self.next_save = now + max(1, 50 * (time.perf_counter() - now))  # 2% of the time.
+            self.next_save = now + max(1, 20 * (time.perf_counter() - now))  # 5% of the time.
 
     def save(self) -> dict[str, Any]:
         """Write the checkpoint and the result, and return the result."""
@@ -978,14 +1049,13 @@ class Run(ExitStack):
             "sources": self.sources,
             "ending": self.ending,
         }
-        with suppress(OverflowError, TypeError, RunError):  # Some spaces cannot be drawn from.
-            space = deepcopy(self.agent.space)  # The environment may draw from its own.
-            drawn = [tree_map(torch.tensor, space.sample()) for _ in range(16)]
+        with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
+            space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
             checkpoint["probes"] = drawn, probe(self.agent, drawn)
-        total, episodes = (sum(x[i] for x in self.ending) for i in (1, 2))
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
-            "reward_last_tenth": total / episodes if episodes else None,
+            "reward_last_tenth": last_tenth(self.ending),
             "script": SCRIPT,
             "file": FILE.name,
             "source": "+".join(self.sources) or None,
@@ -1028,12 +1098,20 @@ class Scoreboard(nn.Module):
         }
 
 
+def last_tenth(ending: list[tuple[int, float, int]]) -> float | None:
+    return sum(x[1] for x in ending) / sum(x[2] for x in ending) if ending else None
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process or the machine dies, the file is either all old or all new."""
     with path.with_suffix(".tmp").open("wb") as draft:
         draft.write(data)
         draft.flush()
         os.fsync(draft.fileno())
+    for _ in range(100):  # Windows refuses while another process is reading the file.
+        with suppress(PermissionError):
+            return os.replace(draft.name, path)
+        time.sleep(0.05)
     os.replace(draft.name, path)
 
 
@@ -1047,6 +1125,10 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
     checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
+    if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
+        state = checkpoint["state"]["agent"]
+        mean, var = state["normaliser.mean"], state["normaliser.var"]
+        var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
     return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
 
 
@@ -1055,10 +1137,13 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     checkpoint = read_checkpoint(run_dir)
     saved = checkpoint["settings"]
     unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
-    require(not unknown, f"{FILE.name} has no setting {unknown}. Did a copy of it make the run?")
+    require(
+        not unknown,
+        f"{FILE.name} has no setting {unknown}. If a copy has it, use the run's script-*.py.",
+    )
     args = Args(**saved | changes | {"run_dir": run_dir})
     if args.env_id == saved["env_id"]:  # Another task has options of its own.
-        args = replace(args, env_kwargs=saved["env_kwargs"] | args.env_kwargs)
+        args = replace(args, env_kwargs=merge(saved["env_kwargs"], args.env_kwargs))
     check_settings(args)
     for name in fixed & saved.keys():
         require(getattr(args, name) == saved[name], f"{name} cannot change in a run.")
@@ -1075,6 +1160,12 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     return args, checkpoint
 
 
+def merge(old: Any, new: Any) -> Any:
+    """old | new, and the same again for the dicts inside them."""
+    both = isinstance(old, dict) and isinstance(new, dict)
+    return old | {key: merge(old.get(key), x) for key, x in new.items()} if both else new
+
+
 def resume(run_dir: str | Path, **changes: Any) -> tuple[Agent, dict[str, Any]]:
     """Go on with a run from its checkpoint. A larger total_timesteps extends a finished one."""
     return train(*reopen(run_dir, changes, vars(Args()).keys() - FREE_SETTINGS))
@@ -1089,8 +1180,10 @@ def evaluate(
     run_dir: str | Path, episodes: int = 10, video: Any = None, sample: bool = False, **changes: Any
 ) -> list[float]:
     """The raw returns of a saved agent. `video` names a GIF file for its first episode."""
-    require(episodes >= 1, f"--episodes must be 1 or more, not {episodes}.")
-    require(not video or str(video).lower().endswith(".gif"), "--video must name a .gif file.")
+    require(1 <= episodes <= 10**6, f"--episodes must be from 1 to a million, not {episodes}.")
+    if video := video and Path(video).expanduser():
+        new = video.suffix.lower() == ".gif" and video.parent.is_dir() and not video.exists()
+        require(new, f"--video must name a new .gif file in a folder that exists, not {video}.")
     args, checkpoint = reopen(run_dir, changes, AGENT_SETTINGS)
     with ExitStack() as stack, torch.random.fork_rng(range(torch.cuda.is_initialized())):
         stack.callback(np.random.set_state, np.random.get_state())  # The caller gets these back.
@@ -1099,7 +1192,7 @@ def evaluate(
         seed_everything(args.seed)
         env = stack.enter_context(closing(make_env(args, render=bool(video))))
         first = play(agent, env, sample, args.seed)
-        returns = [sum(film(first, env, Path(video).expanduser()) if video else first)]
+        returns = [sum(film(first, env, video) if video else first)]
         return returns + [sum(play(agent, env, sample)) for _ in range(episodes - 1)]
 
 
@@ -1108,7 +1201,8 @@ def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Itera
     obs, info = env.reset(seed=seed)
     yield 0.0
     # With no time limit, an agent that goes round in circles would never be done.
-    for _ in range((env.spec and env.spec.max_episode_steps) or 10_000):
+    limits = env.spec.max_episode_steps, env.spec.kwargs.get("max_episode_steps"), 100_000
+    for _ in range(int(max(x or 0 for x in limits))):
         action = agent.act(obs, info, sample)
         if not isinstance(env, gym.Env):  # It is a batched simulator with one copy.
             action = as_given(np.array([action]), obs)
@@ -1117,7 +1211,7 @@ def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Itera
         if terminated or truncated:
             flatten(agent.space, obs)  # Nothing acts on it, but a fault in it is still a fault.
             return
-    print("Cut at 10,000 steps. For more, give --env-kwargs max_episode_steps=N.")
+    print("Cut at 100,000 steps. For more, give --env-kwargs max_episode_steps=N.")
 
 
 def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
@@ -1126,14 +1220,22 @@ def film(rewards: Iterator[float], env: Any, path: Path) -> Iterator[float]:
     stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
     for step, reward in enumerate(rewards):
         if step % stride == 0 and step < 2000 * stride:
-            try:
-                frames.append(Image.fromarray(np.squeeze(env.render())).quantize())
-            except Exception as error:
-                remedy = "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-                raise RunError(f"cannot render an rgb_array: {error!r}\n{remedy}") from error
+            frames.append(picture(env).quantize())
         yield reward
     pace = round(1000 * stride / fps, -1)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=pace, loop=0)
+
+
+def picture(env: Any) -> Image.Image:
+    try:
+        frame = np.squeeze(env.render())
+    except Exception as error:
+        if not hasattr(env.unwrapped, "mujoco_renderer"):
+            raise
+        raise RunError(f"{error}\nWith no screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.") from None
+    fault = f"render must give a frame of uint8, not {frame.dtype} of shape {frame.shape}."
+    require(frame.dtype == np.uint8 and frame.ndim in (2, 3), fault)
+    return Image.fromarray(frame)
 
 
 def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
@@ -1176,28 +1278,36 @@ def run_command(command: Command) -> None:
         stays = Path(command.args.run_dir or folder) == folder
         require(stays, f"the run stays in {folder}. Leave --run-dir out.")
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
-        saved, _ = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
+        saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:
         options = command.episodes, command.video, command.sample
         scores = evaluate(command.evaluate, *options, **changes)
-        print(f"Return over {len(scores)} episodes: {np.mean(scores):.2f} +- {np.std(scores):.2f}")
+        print(f"Return over {len(scores)} episodes: {np.mean(scores):.6g} +- {np.std(scores):.3g}")
+        if not command.sample and (score := last_tenth(checkpoint.get("ending", []))) is not None:
+            print(f"Training ended at {score:.6g}. To draw actions as it did, add --sample.")
         return
-    _, result = resume(command.resume, **changes) if command.resume else train(args)
+    agent, result = resume(command.resume, **changes) if command.resume else train(args)
     print(f"{result['steps']} steps in {result['seconds']:.0f} s, {result['sps']:.0f} steps/s.")
     if (score := result["reward_last_tenth"]) is not None:
-        print(f"Mean return in the run's last tenth: {score:.5g}")
+        print(f"Mean return in the run's last tenth: {score:.6g}")
     launcher = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    print("Test it:", shlex.join([*launcher, "--evaluate", result["run_dir"]]))
+    video = str(Path(result["run_dir"], f"step-{result['steps']}.gif"))
+    words = [*launcher, "--evaluate", result["run_dir"]]
+    with closing(make_env(agent.args)) as env:
+        words += ["--video", video] if "rgb_array" in env.metadata.get("render_modes", []) else []
+    print("Watch it:" if video in words else "Test it:", shlex.join(words))
 
 
 def main() -> None:
     sys.path.append(os.getcwd())  # So that an installed command finds my_module:MyEnv-v0 too.
     try:
         run_command(tyro.cli(Command))
-    except (RunError, gym.error.Error) as error:
+    except gym.error.UnregisteredEnv as error:
+        sys.exit(f"error: {error} For an id from a package or a file, give --env-id module:Id.")
+    except (RunError, gym.error.Error, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Stopped. To go on with a run, give its folder to --resume.", file=sys.stderr)

@@ -91,7 +91,7 @@ def older_settings(script: str) -> dict[str, Any]:
     """The values that held before a script had these settings, for the runs that lack them."""
     if script not in SCRIPTS:  # The name may come from someone else's file: import only ours.
         return {}
-    return getattr(importlib.import_module(script), "_FORMAT_1_SETTINGS", {})
+    return importlib.import_module(script).OLDER_SETTINGS
 
 
 def flags(settings: dict[str, Any]) -> list[str]:

@@ -54,9 +54,9 @@ def _record(script: Any, answers: Path, names: list[str]) -> None:
         f"exec({answers.read_text('utf-8-sig')!r}, answers)",
         *(f"{name} = answers[{name!r}]" for name in names),
     ]
-    above, _, below = script._TEXT.rpartition(guard)
-    script._TEXT = above + "\n".join([*lines, "", ""]).encode() + guard + below
-    script._SOURCE = hashlib.sha256(script._TEXT).hexdigest()[:12]
+    above, _, below = script.TEXT.rpartition(guard)
+    script.TEXT = above + "\n".join([*lines, "", ""]).encode() + guard + below
+    script.SOURCE = hashlib.sha256(script.TEXT).hexdigest()[:12]
 
 
 def main(lesson: str, flags: tuple[str, ...] = (), /, answers: Path = ANSWERS) -> None:
