@@ -37,6 +37,7 @@ import math
 import os
 import platform
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -149,7 +150,7 @@ def learn(
         team.eval()  # If you add dropout, it is on only in the update.
         raw = collect(team, simulator, args.num_steps)
         team.masked |= bool(raw.illegal.any())
-        if blind := team.normaliser.count == 0:  # It had no statistics yet, and so saw only zeros.
+        if first := team.normaliser.count == 0:  # It had no statistics, and so played at random.
             team.normaliser.observe(raw.obs)
         rollout = scale(team, training, raw, args)
 
@@ -167,7 +168,7 @@ def learn(
 
         # 4. Adapt and report. The normaliser moves only now, so the update saw what really played.
         delayed_update(team.target_actor, team.actor, args.tau if args.delayed_update else 1)
-        if not blind:
+        if not first:
             team.normaliser.observe(raw.obs)
         losses = diagnose(team, batch, args)
         losses["gradient_cosine"] = cosine / (args.update_epochs * args.num_minibatches)
@@ -851,6 +852,7 @@ class FlatEnv(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
+            vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
         obs, info = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), self.mask(obs, info)
 
@@ -922,10 +924,11 @@ class Simulator:
         """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
         if self.flat:
             infos = self.envs.unwrapped.get_attr("last_info")
-            return numbers([info.get(key, 0) for info in infos], (self.n,), key)
+            return numbers([info.get(key, 0) for info in infos], (self.n,), key).astype(np.float32)
         info, ended = self.last
-        final, usual = (x.get(key, np.zeros(self.n)) for x in (info.get("final_info", info), info))
-        return np.where(ended, numbers(final, (self.n,), key), numbers(usual, (self.n,), key))
+        infos = info.get("final_info", info), info  # Where an episode ended, and elsewhere.
+        final, usual = (numbers(x.get(key, np.zeros(self.n)), (self.n,), key) for x in infos)
+        return np.where(ended, final, usual).astype(np.float32)
 
     def read_masks(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
         """The illegal choices of the N environments, which are all False if there is no mask."""
@@ -1125,7 +1128,7 @@ def prepare(agent: Agent, args: Args) -> None:
     require(args.num_agents == agent.size, f"give num_agents={agent.size}, the team's size.")
     torch.set_num_threads(args.threads)
     if args.batch_size > 8192 and platform.libc_ver()[0] == "glibc":
-        # Linux's malloc hands large tensors back to the system, which costs more than their sums.
+        # Linux's malloc hands large tensors back to the system, and that is slow.
         for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(option, value)
     if not (agent.discrete or agent.bounded.all()):
@@ -1170,7 +1173,7 @@ def check_settings(args: Args) -> None:
 
 
 def check_finite(*modules: nn.Module) -> None:
-    finite = all(x.isfinite().all() for module in modules for x in module.state_dict().values())
+    finite = all(x.isfinite().all() for m in modules for x in (*m.parameters(), *m.buffers()))
     require(finite, "the loss became NaN or infinite. Try a lower --learning-rate.")
 
 
@@ -1185,7 +1188,6 @@ import io
 import json
 import re
 import shlex
-import sys
 import time
 import zipfile
 from contextlib import ExitStack, closing, suppress

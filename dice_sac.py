@@ -37,6 +37,7 @@ The slow copies are the paper's target policies, hence `target_actor`.
 import math
 import os
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -728,6 +729,7 @@ class FlatEnv(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
+            vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
         obs, _ = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), {}
 
@@ -791,10 +793,11 @@ class Simulator:
         """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
         if self.flat:
             infos = self.envs.unwrapped.get_attr("last_info")
-            return numbers([info.get(key, 0) for info in infos], (self.n,), key)
+            return numbers([info.get(key, 0) for info in infos], (self.n,), key).astype(np.float32)
         info, ended = self.last
-        final, usual = (x.get(key, np.zeros(self.n)) for x in (info.get("final_info", info), info))
-        return np.where(ended, numbers(final, (self.n,), key), numbers(usual, (self.n,), key))
+        infos = info.get("final_info", info), info  # Where an episode ended, and elsewhere.
+        final, usual = (numbers(x.get(key, np.zeros(self.n)), (self.n,), key) for x in infos)
+        return np.where(ended, final, usual).astype(np.float32)
 
     def finish(self, ended: np.ndarray, info: dict[str, Any]) -> None:
         returns, lengths, infos = self.finished
@@ -945,7 +948,7 @@ def check_settings(args: Args) -> None:
 
 
 def check_finite(*modules: nn.Module) -> None:
-    finite = all(x.isfinite().all() for module in modules for x in module.state_dict().values())
+    finite = all(x.isfinite().all() for m in modules for x in (*m.parameters(), *m.buffers()))
     require(finite, "the loss became NaN or infinite. Try a lower --learning-rate.")
 
 
@@ -960,7 +963,6 @@ import io
 import json
 import re
 import shlex
-import sys
 import time
 import zipfile
 from contextlib import ExitStack, closing, suppress

@@ -661,7 +661,7 @@ def check_settings(args: Args) -> None:
 
 
 def check_finite(*modules: nn.Module) -> None:
-    finite = all(x.isfinite().all() for module in modules for x in module.state_dict().values())
+    finite = all(x.isfinite().all() for m in modules for x in (*m.parameters(), *m.buffers()))
     require(finite, "the loss became NaN or infinite. Try a lower --learning-rate.")
 
 

@@ -30,6 +30,7 @@ import math
 import os
 import platform
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -139,7 +140,7 @@ def learn(
         agent.eval()  # If you add dropout, it is on only in the update.
         memory = args.noise_memory / len(agent.log_std) * max(1 - iteration / 20, 0)
         raw = collect(agent, simulator, args.num_steps, memory)
-        if blind := agent.normaliser.count == 0:  # It had no statistics yet, and so saw only zeros.
+        if first := agent.normaliser.count == 0:  # It had no statistics, and so played at random.
             agent.normaliser.observe(raw.obs)
         rollout = scale(agent, training, raw, args)
         with torch.no_grad():
@@ -160,7 +161,7 @@ def learn(
                 break  # The policy has drifted too far to learn more from these samples.
 
         # 4. Adapt and report. The normaliser moves only now, so that `old` is what really played.
-        if not blind:
+        if not first:
             agent.normaliser.observe(raw.obs)
         losses = diagnose(agent, batch, args)
         if args.objective == "kl-penalty":
@@ -399,8 +400,8 @@ class Agent(nn.Module):
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> Any:
         """From one raw observation to an action for env.step: the likeliest, unless `sample`."""
         self.eval()
-        features = self.normaliser(torch.as_tensor(flatten(self.space, obs))).to(self.device)
-        policy = self.policy(features)
+        features = self.normaliser(torch.as_tensor(flatten(self.space, obs)))
+        policy = self.policy(features.to(self.device))
         return self.to_env((policy.rsample() if sample else policy.mean).cpu().numpy())
 
 
@@ -421,13 +422,6 @@ def mlp(
     norm = [nn.LayerNorm(width, elementwise_affine=False)] if layer_norm else []
     activation = {"tanh": Tanh, "relu": nn.ReLU}[kind]
     return nn.Sequential(first, *norm, activation(), second, *norm, activation(), last)
-
-
-class Tanh(nn.Tanh):
-    def forward(self, input: Tensor) -> Tensor:
-        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
-        large = input.numel() > 10_000 and not torch.compiler.is_compiling()
-        return 2 * torch.sigmoid(2 * input) - 1 if large else input.tanh()
 
 
 # ---- Parts: the algorithm ends here, and stands on these -----------------------------------------
@@ -507,6 +501,13 @@ class RewardScaler(nn.Module):
         spread = self.returns.var.sqrt().maximum(self.returns.mean.abs() / 5)
         # No centring: a shift in the rewards would change whether staying alive pays.
         return (rollout.reward / spread).nan_to_num(0).clamp(-self.clip, self.clip)
+
+
+class Tanh(nn.Tanh):
+    def forward(self, input: Tensor) -> Tensor:
+        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
+        large = input.numel() > 10_000 and not torch.compiler.is_compiling()
+        return 2 * torch.sigmoid(2 * input) - 1 if large else input.tanh()
 
 
 class Adam(nn.Module):
@@ -605,6 +606,7 @@ class FlatEnv(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
+            vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
         obs, _ = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), {}
 
@@ -668,10 +670,11 @@ class Simulator:
         """A number (N,) from the last step's info, such as a cost. It is 0 where none was given."""
         if self.flat:
             infos = self.envs.unwrapped.get_attr("last_info")
-            return numbers([info.get(key, 0) for info in infos], (self.n,), key)
+            return numbers([info.get(key, 0) for info in infos], (self.n,), key).astype(np.float32)
         info, ended = self.last
-        final, usual = (x.get(key, np.zeros(self.n)) for x in (info.get("final_info", info), info))
-        return np.where(ended, numbers(final, (self.n,), key), numbers(usual, (self.n,), key))
+        infos = info.get("final_info", info), info  # Where an episode ended, and elsewhere.
+        final, usual = (numbers(x.get(key, np.zeros(self.n)), (self.n,), key) for x in infos)
+        return np.where(ended, final, usual).astype(np.float32)
 
     def finish(self, ended: np.ndarray, info: dict[str, Any]) -> None:
         returns, lengths, infos = self.finished
@@ -784,7 +787,7 @@ def prepare(agent: Agent, args: Args) -> None:
         require(kept, f"the agent was built with another {name}. Give the same, or leave it out.")
     torch.set_num_threads(args.threads)
     if args.batch_size > 8192 and platform.libc_ver()[0] == "glibc":
-        # Linux's malloc hands large tensors back to the system, which costs more than their sums.
+        # Linux's malloc hands large tensors back to the system, and that is slow.
         for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(option, value)
     if not agent.bounded.all():
@@ -826,7 +829,7 @@ def check_settings(args: Args) -> None:
 
 
 def check_finite(*modules: nn.Module) -> None:
-    finite = all(x.isfinite().all() for module in modules for x in module.state_dict().values())
+    finite = all(x.isfinite().all() for m in modules for x in (*m.parameters(), *m.buffers()))
     require(finite, "the loss became NaN or infinite. Try a lower --learning-rate.")
 
 
@@ -841,7 +844,6 @@ import io
 import json
 import re
 import shlex
-import sys
 import time
 import zipfile
 from contextlib import ExitStack, closing, suppress

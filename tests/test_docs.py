@@ -14,8 +14,9 @@ import pytest
 import tyro
 
 from benchmarks import manual
-from benchmarks.studies import STUDIES, SUMMARIES, Job, cross, flags
+from benchmarks.studies import STUDIES, SUMMARIES, Job, cross
 from helpers import ALL, ROOT, run_python
+from ppolab.scripts import flags
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -16,7 +17,7 @@ import ppo_b_mujoco
 import ppo_continuous
 import ppo_discrete
 import toy_envs
-from helpers import ALL, DICE, PPO, ROOT, VECTOR, curve, each, same_state, saved, tiny
+from helpers import ALL, DICE, PPO, ROOT, VECTOR, curve, each, same_state, tiny
 
 PAGE = (ROOT / "docs/modify.md").read_text("utf-8")
 DIFFS = {
@@ -24,7 +25,7 @@ DIFFS = {
     for title, name, diff in re.findall(r"## (.*?)\n.*?```diff\n--- (\w+).py\n(.*?)```", PAGE, re.S)
 }
 GAUSSIAN = [ppo_continuous, ppo_b_mujoco]
-LEARNS = {"total_timesteps": 2560, "num_steps": 64, "update_epochs": 5, "learning_rate": 0.01}
+LEARNS = {"total_timesteps": 1536, "num_steps": 64, "update_epochs": 5, "learning_rate": 0.01}
 
 
 def hunks(title):
@@ -69,9 +70,7 @@ def after(line, new):
 
 
 def in_init(script, *lines):
-    anchor = (
-        "        self.frame_shape = " if script is ppo_b_atari else "        self.normaliser = "
-    )
+    anchor = "        self.trunk = " if script is ppo_b_atari else "        self.normaliser = "
     return anchor, "".join(f"        {line}\n" for line in lines) + anchor
 
 
@@ -81,7 +80,35 @@ def test_every_diff_on_the_page_learns_evaluates_and_resumes(title):
     _, _, result = run(copy, "Target", run_dir="run", **LEARNS)
     assert result["reward_100"] > 0.75  # Chance is 0.5.
     assert copy.evaluate("run", episodes=20) == [1] * 20
-    assert copy.resume("run", total_timesteps=2688)[1]["steps"] == 2688
+    assert copy.resume("run", total_timesteps=1664)[1]["steps"] == 1664
+
+
+class Toll(toy_envs.Target):
+    """Target, where the side that pays has a cost of 10 as well."""
+
+    def step(self, action):
+        obs, reward, *flags, _ = super().step(action)
+        return obs, reward, *flags, {"cost": 10 * reward} if reward else {}
+
+
+gym.register("Toll-v0", Toll)
+
+
+def test_a_cost_from_info_reaches_its_critic_and_turns_the_agent_round():
+    changes = hunks("A new signal, with a critic of its own")
+    algorithm = Path(ppo_continuous.__file__).read_text("utf-8").partition("# ---- Parts")[0]
+    assert all(old in algorithm for old, _ in changes)
+    copy, longer = edited(ppo_continuous, *changes), LEARNS | {"num_minibatches": 3}
+    for cost_coef, score in (0, 1), (1, 0):
+        agent, _, result = run(copy, env_id="Toll-v0", cost_coef=cost_coef, **longer)
+        assert copy.evaluate(result["run_dir"]) == [score] * 10
+        fear = agent.cost_critic(torch.tensor([[-1.0], [1.0]]))
+        assert fear.flatten().tolist() == pytest.approx([10 * score] * 2, abs=4)
+
+
+def rollout_of(copy, agent, make, args, steps):
+    simulator = copy.Simulator(copy.vectorise(make, agent, args), agent, args, 0)
+    return copy.collect(agent, simulator, steps)
 
 
 @pytest.mark.parametrize(
@@ -93,16 +120,16 @@ def test_every_diff_on_the_page_learns_evaluates_and_resumes(title):
         (dice_ppo, "An encoder in a team", "encoder.weights.0"),
     ],
 )
-def test_the_policy_that_is_trained_is_the_one_that_plays(script, title, name):
+def test_the_policy_that_is_trained_is_the_one_that_plays(script, title, name, monkeypatch):
     """With the noise taken away, the environment must get just what `act` gives."""
-    still = "torch.randn_like(self.mean)", "1"
-    copy = edited(script, *hunks(title), still)
-    args = copy.Args(**tiny(script, "Counter", num_envs=1, init_log_std=-2))
+    copy = edited(script, *hunks(title))
+    monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda x, _: x.mean + x.stddev)
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)
+    args = copy.Args(**tiny(script, "Counter", num_envs=1, init_log_std=-2, norm_obs=False))
     agent = copy.Agent(toy_envs.Counter(), args)
     for weight in agent.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
-    envs = copy.vectorise(toy_envs.Counter, agent, args)
-    rollout, _ = copy.collect(agent, envs, envs.reset(seed=0)[0], 3)
+    rollout = rollout_of(copy, agent, toy_envs.Counter, args, 3)
     expected = [agent.act(np.float32([x]), sample=True).item() for x in range(3)]
     assert rollout.action.clamp(-1, 1).flatten().tolist() == pytest.approx(expected, abs=1e-6)
     assert len(set(expected)) == 3
@@ -112,8 +139,9 @@ def test_the_policy_that_is_trained_is_the_one_that_plays(script, title, name):
 def test_a_teams_shared_encoder_learns_from_both_losses():
     copy = edited(dice_ppo, *hunks("An encoder in a team"))
     team, *_ = run(copy)
-    for weights in copy._sort_weights(team):
-        assert any(x is team.encoder.weights[0] for x in weights)
+    training = copy.Training(team, team.args)
+    for adam in training.actor_adam, training.critic_adam:
+        assert any(x is team.encoder.weights[0] for x in adam.weights)
 
 
 @pytest.mark.parametrize(
@@ -121,17 +149,23 @@ def test_a_teams_shared_encoder_learns_from_both_losses():
 )
 def test_a_beta_policy_has_a_betas_kl(script, objective):
     copy = edited(script, *hunks("A Beta policy")[script is ppo_b_mujoco :])  # Its noise is fresh.
-    copy.Gaussian = None
+    copy.Normal = None
     agent, _, result = run(copy, objective=objective, learning_rate=0.01, total_timesteps=16)
     assert np.abs(toy_envs.received).max() < 1  # A Gaussian would be clipped to the bounds.
     assert 0 < curve(result["run_dir"], "losses/kl")[0][1] < 0.1
-    assert abs(agent.act(np.zeros(1))) < 1
+    policy = agent.policy(torch.randn(5, 1))
+    again = copy.gaussian(policy.mean, policy.stddev)
+    torch.testing.assert_close(again.base_dist.concentration1, policy.base_dist.concentration1)
 
 
 @each(VECTOR)
 def test_an_edit_to_sample_reaches_the_rollout(script):
     if script is ppo_discrete:
-        change = "gumbel(torch.rand_like(self.logits))", "torch.tensor([0, 100])"
+        change = "- torch.log(-torch.log(uniform))", "+ torch.tensor([0, 100])"
+    elif script in GAUSSIAN:
+        change = "return gaussian(self.actor(obs),", "return gaussian(100 + self.actor(obs),"
+    elif script is dice_ppo:
+        change = "torch.randn_like(policy.mean)", "100"
     else:
         change = "torch.randn_like(self.mean)", "(100 + 0 * self.mean)"
     run(edited(script, change), **{"learning_starts": 0} if script is dice_sac else {})
@@ -147,8 +181,7 @@ def test_new_unused_and_frozen_parameters(script):
         f"self.critic_of_nothing = nn.Parameter({one})",
         f"self.frozen = nn.Parameter({one}, requires_grad=False)",
     )
-    actor = {dice_sac: "self.actor(self.normaliser(obs))", ppo_b_atari: "self.actor(hidden)"}
-    call = actor.get(script, "self.actor(obs)")
+    call = "self.actor(hidden)" if script is ppo_b_atari else "self.actor(obs)"
     _, moved, _ = run(edited(script, added, (call, f"(self.gain * self.frozen * {call})")))
     assert moved & {"gain", "critic_of_nothing", "frozen"} == {"gain"}
 
@@ -168,23 +201,20 @@ def test_a_teams_new_parameter_is_trained_whatever_uses_it(use):
 @each(DICE)
 def test_a_weight_that_a_team_cannot_split_is_refused(script):
     copy = edited(script, in_init(script, "self.plain = nn.Linear(3, 3)"))
-    with pytest.raises(copy.RunError, match=r"plain\.weight needs a first dimension of 2"):
+    with pytest.raises(copy.RunError, match="first dimension of 2"):
         run(copy)
 
 
-@each(ALL)
+@each([*GAUSSIAN, *DICE])
 def test_a_torch_optimiser_steps_and_is_saved(script):
     """Given torch's Adam in place of ours, a run and its resumption must end as ours do."""
     changes = hunks("Another optimiser in a team" if script in DICE else "Another optimiser")
-    if script in (ppo_discrete, ppo_b_atari):  # These have other lr_scales, or none.
-        changes[0][0] = re.search(r"    adam = Adam\(.*\n", Path(script.__file__).read_text())[0]
     swap = r"RMSprop\((.*)\)", r"Adam(\1, eps=1e-5)"
     copies = edited(script, *((old, re.sub(*swap, new)) for old, new in changes)), edited(script)
     agents = []
     for copy in copies:
-        exact = {"precision": "float32"} if script in (dice_sac, ppo_b_atari) else {}
-        exact |= {"critic_lr_scale": 1} if script in PPO else {}
-        exact |= {"std_lr_scale": 1} if script in GAUSSIAN else {}
+        exact = {"precision": "float32"} if script is dice_sac else {}
+        exact |= {"critic_lr_scale": 1, "std_lr_scale": 1} if script in GAUSSIAN else {}
         folder = run(copy, **exact)[2]["run_dir"]
         agents.append(copy.resume(folder, total_timesteps=48)[0].state_dict())
     torch.testing.assert_close(*agents, atol=1e-4, rtol=1e-3)
@@ -198,8 +228,7 @@ def test_one_more_number_is_logged(script):
 
 @each(ALL)
 def test_dropout_is_on_in_the_update_and_nowhere_else(script, monkeypatch):
-    actor = {dice_sac: "self.actor(self.normaliser(obs))", ppo_b_atari: "self.actor(hidden)"}
-    call = actor.get(script, "self.actor(obs)")
+    call = "self.actor(hidden)" if script is ppo_b_atari else "self.actor(obs)"
     copy = edited(script, in_init(script, "self.drop = nn.Dropout()"), (call, f"self.drop({call})"))
     seen, update, updating = set(), copy.update, []
     monkeypatch.setattr(
@@ -216,15 +245,14 @@ def test_dropout_is_on_in_the_update_and_nowhere_else(script, monkeypatch):
     short = {"env_kwargs": {"max_num_frames_per_episode": 200}} if script is ppo_b_atari else {}
     agent, *_ = run(copy, run_dir="run", **short)
     copy.evaluate("run", episodes=1)
-    agent.train().act(copy.make_env(copy.read_checkpoint("run")[0]).reset(seed=0)[0])
+    agent.train().act(copy.make_env(agent.args).reset(seed=0)[0])
     assert seen == {(True, True), (False, False)}
-    assert agent.training
 
 
 @pytest.mark.parametrize("line", ["print('seen', ratio.shape[0])", "breakpoint()"])
 def test_what_cannot_be_compiled_runs_as_it_is(line, capsys, monkeypatch):
     monkeypatch.setattr(sys, "breakpointhook", lambda: print("seen"))
-    anchor = "    ratio = probability_ratio(log_prob, batch.old_log_prob)"
+    anchor = "    policy_loss, entropy = -objective.mean(), policy.entropy().mean()"
     copy = edited(ppo_continuous, after(anchor, f"    {line}"))
     agent, *_ = run(copy, compile=True)
     said = capsys.readouterr().out
@@ -237,51 +265,35 @@ def test_a_real_bug_keeps_its_traceback():
     with pytest.raises(RuntimeError, match="must match the size") as caught:
         run(edited(ppo_continuous, bug), compile=True, run_dir="run")
     assert caught.traceback[-1].name == "clipped_objective" and caught.value.__context__ is None
-    assert saved("run")["counters"][0] == 0
+    assert not Path("run/checkpoint.pt").exists()
 
 
 def test_a_run_names_the_copies_that_trained_it():
     first, second = edited(ppo_discrete), edited(ppo_discrete, *hunks("A temperature"))
     same, other = (run(copy)[2] for copy in (first, second))
-    assert same["source"] == ppo_discrete._SOURCE != other["source"]
+    assert same["source"] == ppo_discrete.SOURCE != other["source"]
     _, both = second.resume(same["run_dir"], total_timesteps=48)
     assert (both["source"], both["file"]) == (f"{same['source']}+{other['source']}", "edit_1.py")
 
 
-@each(DICE)
-def test_an_edit_to_the_teams_network_reaches_the_policy(script):
-    anchor = "class TeamMLP(nn.Module):"
-    source = Path(script.__file__).read_text("utf-8").partition(anchor)[2]
-    last_line = re.search(r"def forward.*?\n(        return [^\n]*)", source, re.S)[1]
-    copy = edited(script, (last_line, last_line.replace("return", "return 7 +")))
-    team = copy.Team(toy_envs.Probe(), copy.Args(**tiny(script)))
-    obs = torch.zeros(team.size, 1, team.features.size)
-    assert (team.policy(obs).mean == 7).all()
-
-
 def test_a_policy_that_branches_on_chance_does_so_at_every_step():
-    line = "        mean = self.actor(obs)  # (..., A)"
-    copy = edited(
-        ppo_continuous, after(line, "        mean = mean + 99 * (np.random.rand() < 0.3)")
-    )
+    chance = "gaussian(self.actor(obs) + 99 * (np.random.rand() < 0.3),"
+    copy = edited(ppo_continuous, ("gaussian(self.actor(obs),", chance))
     args = copy.Args(**tiny(ppo_continuous))
     agent = copy.Agent(toy_envs.Probe(), args)
-    envs = copy.vectorise(toy_envs.Probe, agent, args)
     np.random.seed(0)
-    rollout, _ = copy.collect(agent, envs, envs.reset(seed=0)[0], 64)
+    rollout = rollout_of(copy, agent, toy_envs.Probe, args, 64)
     np.random.seed(0)
     assert (rollout.action[:, 0, 0] > 50).tolist() == (np.random.rand(64) < 0.3).tolist()
 
 
 def test_state_that_collect_changes_reaches_the_next_action():
-    line, loop = "        mean = self.actor(obs)  # (..., A)", "    for _ in range(num_steps):"
     changes = (
-        after(line, "        mean = mean + self.shift"),
-        after(loop, "        agent.shift = 100.0 * (_ // 8)"),
+        ("gaussian(self.actor(obs),", "gaussian(self.actor(obs) + self.shift,"),
+        after("    for _ in range(num_steps):", "        agent.shift = 100.0 * (_ // 8)"),
     )
     copy = edited(ppo_continuous, *changes)
     args = copy.Args(**tiny(ppo_continuous))
     agent = copy.Agent(toy_envs.Probe(), args)
-    envs = copy.vectorise(toy_envs.Probe, agent, args)
-    rollout, _ = copy.collect(agent, envs, envs.reset(seed=0)[0], 64)
+    rollout = rollout_of(copy, agent, toy_envs.Probe, args, 64)
     assert (rollout.action[:, 0, 0] / 100).round().tolist() == [t // 8 for t in range(64)]

@@ -14,8 +14,8 @@ import pytest
 import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
-from benchmarks.studies import flags
 from helpers import ALL, ROOT, each, run_python, tiny
+from ppolab.scripts import flags
 from tools import sync
 
 
@@ -29,7 +29,7 @@ def test_same_name_same_source_and_no_needless_exception():
         lines = sync.read(Path(script.__file__))
         for name, place in sync.definitions(lines).items():
             texts[name][sync.family(script.SCRIPT, name)].add("".join(lines[place]))
-    assert len(texts["Adam"]) == 1
+    assert len(texts["gae"]) == 1
     for name, families in texts.items():
         assert all(len(found) == 1 for found in families.values()), f"{name} differs: make sync"
         assert len(set.union(*families.values())) == len(families), f"{name} is no exception"
@@ -81,7 +81,7 @@ def test_the_top_trains_alone(script):
         envs = f"vectorise(lambda: {make}, agent, args)"
     program = f"""
 import sys
-for name in "tensorboard psutil filelock PIL tqdm tyro".split():
+for name in "tensorboard filelock PIL tqdm tyro".split():
     sys.modules[name] = None
 from top import *
 args = Args(**{tiny(script, total_timesteps=48)})
@@ -134,6 +134,7 @@ def test_installed_from_a_wheel_with_an_environment_in_the_working_folder(tmp_pa
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "runs", "docs", "build"))
     code, output = run_python("-m", "pip", "install", "--no-deps", "--target", "site", project)
     assert code == 0, output
+    assert not Path("site/benchmarks").exists()
     assert {x.name for x in Path("site/bin").iterdir()} == {"ppolab", *(x.SCRIPT for x in ALL)}
     shutil.copy(ROOT / "tests/toy_envs.py", tmp_path)
     for launcher in ["-m", "ppo_discrete"], ["site/bin/ppo_discrete"]:
