@@ -62,7 +62,7 @@ def _run(name: str, args: Any, runs: Path) -> Record:
 def _start(case: _Case, seed: int, runs: Path) -> Record:
     name, env_id, steps, settings = case
     settings = settings | {"total_timesteps": steps, "seed": seed, "compile": False}
-    return _run(name, importlib.import_module(name).Args(env_id, **settings), runs)
+    return _run(name, importlib.import_module(name).Args(env_id=env_id, **settings), runs)
 
 
 def _follow(run: Record, runs: Path) -> tuple[str, Record]:

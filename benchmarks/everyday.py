@@ -39,6 +39,7 @@ import torch
 import tyro
 
 from ppolab.batch import check_workers
+from ppolab.summaries import RETIRED, with_step_size
 
 RESULTS = Path(__file__).parent / "everyday-results"
 SB3, OURS = "sb3", "ours"
@@ -122,9 +123,11 @@ def _for_sb3(env: gym.Env) -> gym.Env:
     if not isinstance(env.observation_space, gym.spaces.Dict):
         return env
     script = importlib.import_module(_DISCRETE)
-    features = script.Agent(env, script.Args()).features
-    space = gym.spaces.Box(0, 1, (features.size,))
-    return gym.wrappers.TransformObservation(env, features, space)
+    own = env.observation_space
+    space = gym.spaces.Box(0, 1, (script.count_features(own),))
+    return gym.wrappers.TransformObservation(
+        env, lambda obs: script.flatten(own, obs).astype("float32"), space
+    )
 
 
 def score(env_id: str, act: Policy) -> float:
@@ -157,7 +160,8 @@ def settings(contender: str, task: Task, flags: dict[str, Any]) -> dict[str, Any
     script = importlib.import_module(task.script)
     args = script.Args(env_id=task.env_id, total_timesteps=task.steps, **flags)
     ignored = {"seed", "run_dir", "device", "env_kwargs"}
-    return {name: x for name, x in dataclasses.asdict(args).items() if name not in ignored}
+    held = with_step_size(task.script, dataclasses.asdict(args))
+    return {name: x for name, x in held.items() if name not in ignored}
 
 
 def run(contender: str, name: str, seed: int, flags: dict[str, Any]) -> Run:
@@ -200,7 +204,7 @@ def changes(contender: str, stored: Run) -> list[str]:
         now = settings(contender, TASKS[stored["task"]], stored.get("flags", {}))
     except TypeError:  # A flag that the script no longer has.
         return ["flags"]
-    then = stored["settings"]
+    then = {name: x for name, x in stored["settings"].items() if name not in RETIRED}
     return sorted(name for name in now | then if now.get(name, ...) != then.get(name, ...))
 
 

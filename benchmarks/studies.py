@@ -9,7 +9,14 @@ from typing import Any
 
 from ppolab.launch import Program
 from ppolab.scripts import ROOT, flags, older_settings
-from ppolab.summaries import INCIDENTAL, is_result, json_lines, parse_line, read_json
+from ppolab.summaries import (
+    INCIDENTAL,
+    is_result,
+    json_lines,
+    parse_line,
+    read_json,
+    with_step_size,
+)
 
 SUMMARIES = ROOT / "benchmarks/results"
 _EARLIER = "-earlier"  # Ends the name of a variant whose namesake has moved on to new defaults.
@@ -33,11 +40,12 @@ class Job:
         args = importlib.import_module(self.script).Args(**self.settings)
         wanted = {name: x for name, x in asdict(args).items() if name not in INCIDENTAL}
         wanted = json.loads(json.dumps(wanted))  # As a result holds them: tuples become lists.
-        older = older_settings(self.script)
-        if wanted.get("action_masks") == "any" and ":" not in args.env_id:
-            # A stock task gives a mask in `info` or not at all, so older runs saw every mask.
+        wanted, older = with_step_size(self.script, wanted), older_settings(self.script)
+        # Of the stock tasks only Taxi gives a mask, in `info`. An older team did not look there.
+        missed = older.get("action_masks") == "none" and args.env_id.startswith("Taxi")
+        if wanted.get("action_masks") == "any" and ":" not in args.env_id and not missed:
             older = older | {"action_masks": "any"}
-        held = older | result["settings"]
+        held = with_step_size(self.script, older | result["settings"])
         return all(held.get(name) == x for name, x in wanted.items())
 
     def summary(self, summaries: Path = SUMMARIES) -> dict[str, Any] | None:
@@ -214,6 +222,7 @@ PPO_B_PAPER = each_with(
 )
 SAC_PAPER = WHOLE_BATCH | {
     "norm_obs": False,
+    "norm_reward": False,
     "total_timesteps": 1_000_000,
     "learning_starts": 10_000,
     "learning_rate": 0.0003,
@@ -314,13 +323,13 @@ _AS_WRITTEN: dict[str, list[Job]] = {
 # When a default changes, its old value goes here, as in "dice_ppo": {"learning_rate": 0.0007}. So
 # does the value of a new setting that gives the old behaviour. The studies then keep them as flags,
 # and with them their stored runs and their verdicts...
-_CLIPPED = {"reward_clip": 10.0, "constant_var": 0.0}
+_CLIPPED = {"reward_clip": 10.0}
 _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo_discrete": _CLIPPED | {"gamma": 0.99, "norm_critic": False, "critic_lr_scale": 1.0},
     "ppo_continuous": _CLIPPED | {"learning_rate": 0.0004, "noise_memory": 0.0},
     "ppo_b_mujoco": _CLIPPED,
     "dice_ppo": _CLIPPED | {"init_noise": 1.3},
-    "dice_sac": {"constant_var": 0.0},
+    "dice_sac": {"norm_reward": False},
 }
 # ...all but these, which follow the scripts, and have to be run again.
 _FOLLOW_THE_DEFAULTS = ("defaults",)

@@ -1,5 +1,6 @@
 """A run folder boiled down to a small JSON file: its result.json, and a few curves."""
 
+import importlib
 import json
 import math
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 # Settings that choose where and how fast a run happens, and not what it is.
 INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "workers", "agent"}
+# Settings that older runs hold, and today's scripts lack.
+RETIRED = {"constant_var", "workers"}
 RETURN = "charts/episodic_return"
 TAGS = RETURN, "losses/kl", "losses/entropy", "losses/ratio", "losses/gradient_cosine"
 POINTS = 40
@@ -36,6 +39,14 @@ def is_result(content: Any) -> bool:
         }:
             return isinstance(content.get("reward_last_tenth"), int | float | None)
     return False
+
+
+def with_step_size(script: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, with the number that a learning_rate of None stands for, as older runs have."""
+    if script != "ppo_continuous" or settings.get("learning_rate", 0) is not None:
+        return settings
+    sizes = {x: settings[x] for x in ("total_timesteps", "num_envs", "num_steps") if x in settings}
+    return settings | {"learning_rate": importlib.import_module(script).Args(**sizes).first_lr}
 
 
 def json_lines(path: Path) -> list[bytes]:

@@ -50,22 +50,22 @@ def test_the_advantages_and_the_loss_are_the_scripts():
     theirs = ppo_continuous.Agent(gym.make(args.env_id), their_args)
     theirs.actor, theirs.critic, theirs.log_std = agent.actor, agent.critic, agent.log_std
     with torch.no_grad():
-        old = ppo_continuous._snapshot(theirs.policy(rollout.obs)), theirs.value(rollout.obs)
+        old = theirs.policy(rollout.obs), theirs.value(rollout.obs)
         batch = complete.estimate(
             agent, rollout, agent.policy(rollout.obs).log_prob(rollout.action), args
         )
     their_batch = ppo_continuous.estimate(
-        theirs, ppo_continuous.Rollout(*rollout), *old, their_args
+        theirs, ppo_continuous.Rollout(*rollout, torch.ones_like(rollout.ended)), *old, their_args
     )
     same(batch.adv, their_batch.adv)
     same(batch.target, their_batch.target)
     shake(agent)
     loss, numbers = complete.compute_loss(agent, batch, args)
     same(loss, ppo_continuous.compute_loss(theirs, their_batch, their_args)[0])
-    log_ratio = agent.policy(batch.obs).log_prob(batch.action) - batch.old_log_prob
-    for name, expected in ppo_continuous.ratio_statistics(log_ratio, 0.2).items():
-        assert expected > 0
-        same(numbers[name], expected)
+    measures = ppo_continuous.diagnose(theirs, their_batch, their_args)
+    for name in "approx_kl", "clipfrac":
+        assert numbers[name] > 0
+        same(numbers[name], measures[name].float().mean())
 
 
 @pytest.mark.parametrize(("target_kl", "epochs"), [(None, 3), (1e-9, 1)])
@@ -211,7 +211,7 @@ def test_ataris_network_and_loss_are_the_scripts(objective):
     ours.load_state_dict(theirs.state_dict())
     obs, action = torch.randint(256, (32, 4, 60, 60), dtype=torch.uint8), torch.randint(3, (32,))
     old_logits, (adv, target) = torch.randn(32, 3), torch.randn(2, 32)
-    old_log_prob = ppo_b_atari.Categorical(old_logits).log_prob(action)
+    old_log_prob = ppo_b_atari.Categorical(logits=old_logits).log_prob(action)
     batch = ppo_b_atari.Batch(
         obs.permute(0, 2, 3, 1), action, old_logits, old_log_prob, target, adv, target
     )

@@ -227,7 +227,7 @@ def test_advantages_loss_and_gradient_are_the_scripts(name, script, objective, f
     theirs = script.Agent(gym.make(args.env_id), their_args)
     copy_weights(agent, theirs)
 
-    columns, seen = rollout._asdict(), [rollout.obs]
+    columns, seen = rollout._asdict() | {"real": torch.ones_like(rollout.ended)}, [rollout.obs]
     if script is ppo_discrete:  # Its actions have parts, and some choices may be illegal.
         illegal = torch.zeros(*rollout.action.shape, 1, 3, dtype=torch.bool)
         columns |= {"illegal": illegal, "action": rollout.action.long()[..., None]}
@@ -291,8 +291,9 @@ def test_dice_gives_the_scripts_advantages_losses_and_fused_gradient():
     copy_team(team, theirs)
     copy_networks(slow_actors, theirs.target_actor)
 
-    own = dice_ppo.judge_task(theirs, dice_ppo.Rollout(**rollout._asdict()), their_args)
-    their_batch = dice_ppo.judge_diversity(theirs, dice_ppo.share(own), their_args)
+    illegal = torch.zeros_like(rollout.action, dtype=torch.bool)
+    columns = rollout._asdict() | {"illegal": illegal, "real": torch.ones_like(rollout.ended)}
+    their_batch = dice_ppo.estimate(theirs, dice_ppo.Rollout(**columns), their_args)
     rollouts = dice.split(rollout, 3)
     batch = dice.share(team, rollouts, args)
     diversities = [
