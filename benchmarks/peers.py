@@ -12,6 +12,8 @@ from typing import Any
 
 from gymnasium.vector.utils import batch_space
 
+from ppolab.workers import Workers
+
 
 def peer_envs(settings: dict[str, Any]) -> Any:
     """The peers' usual environments, normalised where ours are."""
@@ -62,13 +64,15 @@ def time_peer(peer: str, settings: dict[str, Any]) -> dict[str, float]:
 def time_environments(script_name: str, settings: dict[str, Any]) -> dict[str, float]:
     """Random actions in the script's own vector environment, with no network at all."""
     script = importlib.import_module(script_name)
-    args = script.Args(**settings)
+    args = script.Args(**{name: x for name, x in settings.items() if name != "workers"})
     if hasattr(script, "make_games"):
         envs = script.make_games(args, args.num_envs)
         envs.reset(seed=1)
     else:
         make = functools.partial(script.make_env, args)
-        envs = script.vectorise(make, script.Agent(make(), args), args, spread=script.Workers)
+        parts = make, script.Agent(make(), args), args
+        workers = settings.get("workers", 1)
+        envs = Workers(*parts, workers) if workers > 1 else script.vectorise(*parts)
         envs.reset(seed=list(range(args.num_envs)))
     space = batch_space(script.make_env(args).action_space, args.num_envs)
     actions = [space.sample() for _ in range(100)]
@@ -77,6 +81,7 @@ def time_environments(script_name: str, settings: dict[str, Any]) -> dict[str, f
         for action in actions:
             envs.step(action)
         steps += len(actions) * args.num_envs
+    envs.close()
     return {"sps": steps / seconds, "seconds": seconds, "first": 0}
 
 

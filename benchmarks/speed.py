@@ -22,7 +22,7 @@ from typing import Any
 import torch
 import tyro
 
-from benchmarks.studies import ROOT, flags
+from ppolab.scripts import ROOT, flags
 from ppolab.text import markdown
 
 
@@ -33,6 +33,7 @@ class Contender:
     changes: dict[str, Any] = field(default_factory=dict)
     environments_only: bool = False
     cores: int | None = None  # Default: one for each thread.
+    workers: int = 1  # With more, the script runs under `ppolab train`.
     root: Path = ROOT  # The folder that holds the script.
 
 
@@ -55,7 +56,6 @@ PLAIN_SAC = {"num_agents": 1, "diversity": False}
 SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
 MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
 
-TWO = {"workers": 2}
 _TEN_TIMES = {"num_envs": 10_240, "total_timesteps": 4 * 10_240 * 24}
 _POINTS = "benchmarks.batched_simulator:Points-v0"
 _BATCHED = MLP | ppo(1024, 24, 5, 4) | {"env_id": _POINTS, "total_timesteps": 16 * 1024 * 24}
@@ -66,7 +66,7 @@ def on_two_cores(env_id: str, rollouts: int, *others: Contender) -> Any:
     settings = MLP | ppo(16, 64, 10, 4) | {"env_id": env_id, "total_timesteps": rollouts * 2048}
     return settings, [
         Contender("ppo_continuous", "ppo_continuous", cores=2),
-        Contender("--workers 2", "ppo_continuous", TWO, cores=2),
+        Contender("--workers 2", "ppo_continuous", cores=2, workers=2),
         *others,
     ]
 
@@ -150,8 +150,10 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             Contender("SB3 DummyVecEnv", "SB3", cores=2),
             Contender("SBX SubprocVecEnv", "SBX", {"async_envs": True}, cores=2),
             Contender("SBX DummyVecEnv", "SBX", cores=2),
-            Contender("ppo_continuous --workers 2", "ppo_continuous", ONCE | PLAIN | TWO, cores=2),
-            Contender("environments alone", "ppo_continuous", TWO, True, cores=2),
+            Contender(
+                "ppo_continuous, 2 workers", "ppo_continuous", ONCE | PLAIN, cores=2, workers=2
+            ),
+            Contender("environments alone", "ppo_continuous", {}, True, cores=2, workers=2),
         ],
     ),
     "workers-cheetah": on_two_cores("HalfCheetah-v5", 12),
@@ -189,15 +191,14 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
 def measure(contender: Contender, settings: dict[str, Any]) -> dict[str, float]:
     """Steady steps a second, peak megabytes, and the seconds spent on anything but steady work."""
     settings = settings | contender.changes
-    if (
-        contender.root != ROOT
-    ):  # An older script may lack a flag, and then does without the feature.
-        source = (contender.root / f"{contender.program}.py").read_text("utf-8")
-        settings = {name: x for name, x in settings.items() if name not in PLAIN or name in source}
     ours = contender.program not in _PEERS and not contender.environments_only
     if ours:
-        words = [contender.program, *flags(settings), "--device", "cpu", "--run-dir", "run"]
+        script = str(contender.root / f"{contender.program}.py")
+        shared = ["ppolab", "train", script, "--workers", str(contender.workers), "--"]
+        words = shared if contender.workers > 1 else [contender.program]
+        words += [*flags(settings), "--device", "cpu", "--run-dir", "run"]
     else:
+        settings |= {"workers": contender.workers}
         timer = "batched_peers" if settings["env_id"] == _POINTS else "peers"
         words = [f"benchmarks.{timer}", contender.program, json.dumps(settings)]
     cores = sorted(os.sched_getaffinity(0))[: contender.cores or settings["threads"]]
@@ -255,8 +256,7 @@ def race(workload: str, rounds: int, beside: Path | None = None) -> str:
     absent = [name for name, module in _PEERS.items() if not importlib.util.find_spec(module)]
     contenders = [x for x in contenders if x.program not in absent]
     ours = [x for x in contenders if x.program not in _PEERS and not x.environments_only]
-    if beside and "workers" not in (beside / "ppo_continuous.py").read_text("utf-8"):
-        ours = [x for x in ours if "workers" not in x.changes]
+    ours = [x for x in ours if x.workers == 1]  # Today's ppolab may not fit other versions.
     twins = {x.label: replace(x, label=f"beside {x.label}", root=beside) for x in ours if beside}
     contenders = [y for x in contenders for y in (x, twins.get(x.label)) if y]
     results: dict[str, Runs] = {x.label: [] for x in contenders}

@@ -2,7 +2,7 @@
 
   show RUN                        draw a run's curves, say what they show and what to try next
   film RUN OUT.mp4                film its agent as MP4 or GIF, or watch it with --live
-  train SCRIPT [...] -- FLAGS     train with tests on the way, and keep the best agent
+  train SCRIPT [...] -- FLAGS     train with tests on the way, keep the best agent, use workers
   compare SCRIPT... -- FLAGS      run scripts over seeds and settings, and give a verdict
   report FOLDER...                curves and a table for runs that you already have
 

@@ -6,49 +6,51 @@ ppolab film runs/hopper --live --episodes 3
 
 import math
 import os
+import shutil
+import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
+import gymnasium as gym
 import numpy as np
+import tyro
 from PIL import Image
 
 from ppolab.scripts import optional, run_folder, script_of
-from ppolab.text import number
+from ppolab.signals import uninterrupted
+from ppolab.text import home, number
 
 _Frames = Iterator[np.ndarray]  # Each is (H, W, 3).
 _LONGEST_GIF = 2000  # Frames. They are all held in memory.
 
 
-def _play(script: Any, agent: Any, env: Any, seed: int, episodes: int, sample: bool) -> _Frames:
-    script.seed_everything(seed)
+def _play(script: Any, agent: Any, env: Any, episodes: int, sample: bool) -> _Frames:
     for episode in range(episodes):
-        obs, info = env.reset(seed=None if episode else seed)
-        score, steps, terminated, truncated = 0.0, 0, False, False
-        yield _frame(env)
-        while not (terminated or truncated):
-            obs, reward, terminated, truncated, info = env.step(agent.act(obs, info, sample))
-            score, steps = score + reward, steps + 1
-            yield _frame(env)
-        ending = "" if terminated else ", cut off by a time limit"
-        print(f"Episode {episode + 1}: return {number(score)} in {steps} steps{ending}.")
+        score, frames = 0.0, 0
+        for reward in script.play(agent, env, sample, None if episode else agent.args.seed):
+            score, frames = score + reward, frames + 1
+            yield np.asarray(script.picture(env).convert("RGB"))
+        print(f"Episode {episode + 1}: return {number(score)} in {frames - 1} steps.")
 
 
-def _frame(env: Any) -> np.ndarray:
+def _stage(script: Any, args: Any) -> Any:
+    """The run's environment, made to give frames."""
+    script.seed_everything(args.seed)
     try:
-        return np.asarray(Image.fromarray(np.asarray(env.render())).convert("RGB"))
-    except Exception as error:
-        sys.exit(
-            f"error: cannot render rgb_array frames: {error!r}\n"
-            "For MuJoCo without a screen, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-        )
+        return script.make_env(args, render=True)
+    except TypeError as error:
+        if "argument 'render_mode'" not in str(error):
+            raise
+        sys.exit(f"error: {args.env_id} cannot be filmed, as it takes no render_mode.")
 
 
-def _write_gif(frames: _Frames, fps: float, file: BinaryIO) -> None:
+def _write_gif(frames: _Frames, fps: float, file: IO[bytes]) -> None:
     stride = math.ceil(fps / 30)  # GIF players cannot keep up with more frames than this.
     kept = islice(frames, 0, _LONGEST_GIF * stride, stride)
     first, *rest = (Image.fromarray(frame).quantize() for frame in kept)
@@ -58,7 +60,7 @@ def _write_gif(frames: _Frames, fps: float, file: BinaryIO) -> None:
         print(f"The GIF ends after {_LONGEST_GIF} frames. An MP4 has no limit.")
 
 
-def _write_mp4(frames: _Frames, fps: float, file: BinaryIO) -> None:
+def _write_mp4(frames: _Frames, fps: float, file: IO[bytes]) -> None:
     av, first = optional("av", "an MP4"), next(frames)
     with av.open(file, "w", format="mp4") as movie:
         stream = movie.add_stream("h264", rate=Fraction(fps).limit_denominator(1000))
@@ -93,14 +95,18 @@ _WRITERS = {".gif": _write_gif, ".mp4": _write_mp4}
 
 
 def _write(frames: _Frames, fps: float, out: Path) -> None:
-    """A new file, which is removed again if filming fails."""
-    with out.open("xb") as file:
-        try:
-            _WRITERS[out.suffix.lower()](frames, fps, file)
-        except BaseException:
-            file.close()
-            out.unlink()
-            raise
+    """A new file, whole or not at all. Its draft has no name, so it goes when the process does."""
+    with tempfile.TemporaryFile(dir=out.parent) as draft:
+        _WRITERS[out.suffix.lower()](frames, fps, draft)
+        draft.seek(0)
+        with uninterrupted(signal.SIGINT, signal.SIGTERM):
+            file = out.open("xb")  # Another may have taken the name by now.
+            try:
+                with file:
+                    shutil.copyfileobj(draft, file)
+            except BaseException:
+                out.unlink()
+                raise
     print(f"Wrote {out}.")
 
 
@@ -115,7 +121,7 @@ def main(
     agent: int | None = None,
     script: str | None = None,
     env_id: str | None = None,
-    env_kwargs: tuple[str, ...] = (),
+    env_kwargs: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = (),
 ) -> None:
     """Film a run's agent, or watch it in a window.
 
@@ -123,7 +129,7 @@ def main(
         run: The folder of the run.
         out: A new .mp4 or .gif file.
         live: Show the episodes in a window.
-        episodes: How many to play.
+        episodes: How many to play, up to a million.
         sample: Draw actions as in training, not the likeliest.
         seed: For other episodes than those of the run's seed.
         agent: The member of a DiCE team that plays. Default: the best.
@@ -131,27 +137,29 @@ def main(
         env_id: Another environment than the run's.
         env_kwargs: Options of the environment to add or change: key=value key=value
     """
-    run, out = run_folder(run), out and out.expanduser()
-    if episodes < 1:
-        sys.exit(f"error: --episodes must be 1 or more, not {episodes}.")
+    run, out = run_folder(run), out and home(out)
+    if not 1 <= episodes <= 10**6:
+        sys.exit(f"error: --episodes must be from 1 to a million, not {episodes}.")
     if not (out or live) or (out and out.suffix.lower() not in _WRITERS):
         sys.exit("error: after the run, name a file that ends in .mp4 or .gif, or give --live.")
-    if out and (out.exists() or not out.parent.is_dir()):
+    if out and (os.path.lexists(out) or not out.parent.is_dir()):
         sys.exit(f"error: {out} must be a new file, in a folder that exists.")
+    # Once pygame has drawn a frame, it would take SIGTERM for a click on a window's close button.
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
     module = script_of(run, script)
     try:
-        changes = {"env_kwargs": module.parse_env_kwargs(list(env_kwargs))}
+        changes = {"env_kwargs": module.parse_env_kwargs(chain(*env_kwargs))}
         given = {"env_id": env_id, "seed": seed, "agent": agent}
         changes |= {name: x for name, x in given.items() if x is not None}
-        player, args = module.load(run, **changes), module.read_checkpoint(run, **changes)[0]
-        with closing(module.make_evaluation_env(args, render=True)) as env:
+        player = module.load(run, **changes)
+        with closing(_stage(module, player.args)) as env:
             fps = env.metadata.get("render_fps") or 30
-            frames = _play(module, player, env, args.seed, episodes, sample)
+            frames = _play(module, player, env, episodes, sample)
             frames = _shown(frames, fps) if live else frames
             if out:
                 _write(frames, fps, out)
             else:
                 for _ in frames:
                     pass
-    except (module.RunError, OSError) as error:
-        sys.exit(f"error: {str(error).replace('--video needs', 'a film needs')}")
+    except (module.RunError, gym.error.Error, ModuleNotFoundError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ppolab.text import one_line
+from ppolab.text import home, one_line
 
 ROOT = Path(__file__).parent.parent  # A clone, or the folder that pip installed the scripts into.
 SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
 
 
 def locate(script: str) -> Path:
-    path = Path(script).expanduser()
+    path = home(Path(script))
     if not path.is_file() and script.removesuffix(".py") in SCRIPTS:
         path = ROOT / f"{script.removesuffix('.py')}.py"
         print(f"{script} is not in this folder, so it is the installed {path}.")
@@ -34,8 +34,10 @@ def import_script(path: Path) -> Any:
     if name not in sys.modules and spec and spec.loader:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
-    if not all(hasattr(sys.modules.get(name), x) for x in ("SCRIPT", "Run", "evaluate", "main")):
+    if not all(hasattr(sys.modules.get(name), x) for x in ("SCRIPT", "Run", "main")):
         sys.exit(f"error: {path} is not one of the six scripts, or a whole copy of one.")
+    if not hasattr(sys.modules[name], "play"):
+        sys.exit(f"error: {path} is older than this ppolab. Run it by itself, with its own flags.")
     return sys.modules[name]
 
 
@@ -48,8 +50,8 @@ def script_of(run: Path, named: str | None) -> Any:
         sys.exit(f"error: there is no {path}. Give the folder of a run.")
     if named:
         return import_script(locate(named))
-    try:
-        name = torch.load(path, map_location="cpu", weights_only=True)["script"]
+    try:  # With mmap, a large replay is not read.
+        name = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["script"]
     except Exception:
         sys.exit(f"error: {path} is damaged or not one of ours. Use a copy, or retrain.")
     if name not in SCRIPTS:
@@ -67,13 +69,14 @@ def usual_script(name: str, run: Path) -> Path:
 
 def run_folder(typed: Path) -> Path:
     """A run may be named by one of its files too."""
-    path = typed.expanduser()
+    path = home(typed)
     return path.parent if path.name in ("checkpoint.pt", "result.json") else path
 
 
 def own_command(*words: str) -> str:
     """A command of ours, in the form that works here."""
-    start = ["ppolab"] if shutil.which("ppolab") else ["python", "-m", "ppolab"]
+    by_name = shutil.which("ppolab") and Path(sys.argv[0]).name != "__main__.py"
+    start = ["ppolab"] if by_name else [sys.orig_argv[0], "-m", "ppolab"]
     return one_line(shlex.join([*start, *words]))
 
 

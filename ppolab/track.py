@@ -1,5 +1,6 @@
-"""Sending a run's curves to Weights & Biases."""
+"""Sending a run's settings and curves to Weights & Biases, and nothing else."""
 
+import os
 import secrets
 import sys
 from collections import defaultdict
@@ -7,19 +8,45 @@ from typing import Any
 
 from ppolab.scripts import optional
 
+# Left to itself, wandb describes the machine, the code and the console too.
+_PRIVATE = {
+    "console": "off",
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "docker": "",
+    "host": "",
+    "label_disable": True,
+    "sagemaker_disable": True,
+    "save_code": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+
+
+def import_wandb() -> Any:
+    os.environ["WANDB_ERROR_REPORTING"] = "false"  # Its own crash reports hold local paths.
+    return optional("wandb", "--track")
+
 
 class Tracker:
     """Hears all that the run writes to TensorBoard. A run that resumes goes on under its id."""
 
-    def __init__(self, project: str, run: Any) -> None:
-        wandb, memo = optional("wandb", "--track"), run.folder / "wandb-id.txt"
+    def __init__(self, project: str, script: Any, run: Any) -> None:
+        wandb, memo = import_wandb(), run.folder / "wandb-id.txt"
         if not memo.exists():
-            memo.write_text(secrets.token_hex(8), "utf-8")
-        names = {"id": memo.read_text("utf-8").strip(), "name": run.folder.resolve().name}
-        config = {"script": run.result["script"], **run.settings}
+            script.write_atomically(memo, secrets.token_hex(8).encode())
         try:
             self.remote = wandb.init(
-                project=project, dir=run.folder, config=config, resume="allow", **names
+                project=project,
+                id=memo.read_text("utf-8").strip(),
+                name=run.folder.resolve().name,
+                dir=run.folder,
+                config={"script": script.SCRIPT, **run.settings},
+                resume="allow",
+                settings=wandb.Settings(**_PRIVATE),
             )
         except wandb.Error as error:
             sys.exit(f"error: --track failed: {error}\nWith no account, set WANDB_MODE=offline.")
@@ -29,7 +56,7 @@ class Tracker:
         write = run.writer.add_scalar
 
         def add_scalar(tag: str, value: float, step: int, **options: Any) -> None:
-            self.points[step][tag] = float(value)
+            self.points[int(step)][tag] = float(value)
             write(tag, value, step, **options)
 
         run.writer.add_scalar = add_scalar
@@ -38,9 +65,7 @@ class Tracker:
         for step in sorted(self.points):
             self.remote.log(self.points.pop(step) | {"global_step": step})
 
-    def __enter__(self) -> "Tracker":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def finish(self, error: BaseException | None) -> None:
+        """The exit code says how the run ended. wandb shows 255 as killed, and 1 as failed."""
         self.send()
-        self.remote.finish()
+        self.remote.finish(255 if isinstance(error, KeyboardInterrupt) else int(error is not None))

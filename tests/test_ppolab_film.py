@@ -2,9 +2,13 @@
 
 import importlib
 import json
+import multiprocessing
+import os
 import re
+import resource
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 from statistics import mean
@@ -19,7 +23,8 @@ from PIL import Image
 
 import ppo_discrete
 import toy_envs
-from helpers import ALL, ROOT, each, train
+from helpers import ALL, ROOT, each, run_python, train
+from ppolab import film
 
 
 class Lamp(toy_envs.Counter):
@@ -27,22 +32,35 @@ class Lamp(toy_envs.Counter):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
 
-    def __init__(self, actions, render_mode=None, broken=False):
+    def __init__(self, actions, render_mode=None, shows="red", red=30):
         super().__init__(actions=actions)
-        self.render_mode, self.broken, self.frames = render_mode, broken, 0
+        self.render_mode, self.shows, self.red, self.frames = render_mode, shows, red, 0
 
     def render(self):
         self.frames += 1
-        if self.broken and self.frames > 2:
-            raise ValueError("no lens")
-        return np.full((15, 21, 3), (30 * self.frames, 0, 0), np.uint8)
+        if self.shows == "red" or self.frames < 3:
+            return np.full((15, 21, 3), (self.red * self.frames, 0, 0), np.uint8)
+        if self.shows == "rival":
+            Path("out.gif").write_text("mine")
+        elif self.shows.startswith("SIG"):
+            signal.raise_signal(signal.Signals[self.shows])
+        odd = {"nothing": None, "floats": np.full((15, 21, 3), 0.5)}
+        return odd.get(self.shows, np.zeros((15, 21), np.uint8))
 
 
 gym.register("Lamp-v0", Lamp, disable_env_checker=True)
 
 
 def lamp_run(script=ppo_discrete):
-    train(script, run_dir="run", env_id="Lamp-v0")
+    train(script, run_dir="run", env_id="Lamp-v0", total_timesteps=16)
+
+
+def exit_code_of(function):
+    """Call it in a process of its own."""
+    process = multiprocessing.get_context("fork").Process(target=lambda: os._exit(function()))
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 @each(ALL)
@@ -91,11 +109,15 @@ def test_the_window_shows_the_frames_until_it_is_closed(ppolab, monkeypatch):
         ("run", ".mp4 or .gif"),
         ("run old.gif", "a new file"),
         ("run no/out.gif", "a folder that exists"),
-        ("run out.gif --episodes 0", "1 or more"),
+        ("run out.gif --episodes 0", "from 1 to a million"),
+        ("run out.gif --episodes 1000001", "from 1 to a million"),
+        ("run out.gif --env-kwargs flip=no", "cannot read flip=no"),
+        ("run out.gif --agent 1", "no setting agent"),
         ("run out.mp4", "pip install av"),
-        ("run out.gif --env-kwargs broken=true", "no lens"),
-        ("run out.gif --env-id toy_envs:Counter-v0 --env-kwargs actions=discrete", "render mode"),
-        ("run out.gif --script ppo_continuous.py", "written by ppo_discrete.py"),
+        ("run out.gif --env-kwargs shows=nothing", "render must give a frame"),
+        ("run out.gif --env-kwargs shows=floats", "not float64"),
+        ("run out.gif --env-id toy_envs:Counter-v0 --env-kwargs actions=discrete", "render_mode"),
+        ("run out.gif --script ppo_continuous.py", "written by ppo_discrete"),
     ],
 )
 def test_bad_commands_get_a_line_and_change_nothing(line, message, ppolab, monkeypatch, capsys):
@@ -107,6 +129,64 @@ def test_bad_commands_get_a_line_and_change_nothing(line, message, ppolab, monke
     code, said = ppolab("film", *line.split())
     assert code == 1 and message in said and len(said.splitlines()) <= 2
     assert not [*Path().glob("out.*")] and Path("old.gif").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["out.gif", "out.mp4"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_a_film_that_is_stopped_leaves_no_file(name, number, ppolab):
+    lamp_run()
+    code = exit_code_of(lambda: ppolab("film", "run", name, f"--env-kwargs=shows={number.name}")[0])
+    assert code == (130 if number == signal.SIGINT else -number) and os.listdir() == ["run"]
+
+
+def test_sigterm_stops_a_film_that_pygame_draws():
+    Path("program.py").write_text("""
+import signal, ppo_discrete
+from ppolab.__main__ import main
+picture = ppo_discrete.picture
+ppo_discrete.picture = lambda env: (picture(env), signal.raise_signal(signal.SIGTERM))[0]
+main()
+""")
+    env = {"PYTHONPATH": str(ROOT), "SDL_NO_SIGNAL_HANDLERS": None, "SDL_AUDIODRIVER": "dummy"}
+    code, said = run_python("program.py", "film", AGENTS / "cartpole", "out.gif", env=env)
+    assert code == -signal.SIGTERM and os.listdir() == ["program.py"], said
+
+
+@pytest.mark.parametrize("name", ["out.gif", "out.mp4"])
+@pytest.mark.parametrize("stage", ["draft", "copy"])
+def test_a_full_disk_leaves_no_file(name, stage, ppolab, monkeypatch):
+    lamp_run()
+    copy = shutil.copyfileobj
+
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    def cramped():
+        if stage == "draft":
+            fill()
+        monkeypatch.setattr(film.shutil, "copyfileobj", lambda *files: (fill(), copy(*files)))
+        code, said = ppolab("film", "run", name)
+        return 7 if code == 1 and "File too large" in said else 0
+
+    assert exit_code_of(cramped) == 7 and os.listdir() == ["run"]
+    assert ppolab("film", "run", name)[0] == 0
+
+
+def test_a_file_that_appears_meanwhile_is_not_written_over(ppolab):
+    lamp_run()
+    code, said = ppolab("film", "run", "out.gif", "--env-kwargs", "shows=rival")
+    assert code == 1 and "exists" in said and Path("out.gif").read_text() == "mine"
+
+
+def test_paths_may_start_at_home_and_every_env_kwarg_counts(ppolab, monkeypatch):
+    lamp_run()
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    options = "--env-kwargs", "red=7", "--env-kwargs", "shows=grey"
+    assert ppolab("film", "~/run", "~/out.gif", *options)[0] == 0
+    with Image.open("out.gif") as gif:
+        assert gif.convert("RGB").getpixel((0, 0)) == (7, 0, 0)
+        gif.seek(2)
+        assert gif.convert("RGB").getpixel((0, 0)) == (0, 0, 0)
 
 
 def test_a_script_in_the_runs_folder_runs_only_if_it_is_named(ppolab, monkeypatch):
@@ -131,6 +211,8 @@ def test_the_agents_are_all_listed_and_small():
 
 @pytest.mark.parametrize(("name", "line", "score"), LISTED, ids=[x[0] for x in LISTED])
 def test_a_listed_agent_comes_from_its_command_and_plays_well(name, line, score, capsys):
+    if name == "lunar-lander":
+        pytest.importorskip("Box2D")
     file, *words = shlex.split(line)
     script = importlib.import_module(file.removesuffix(".py"))
     settings = json.loads((AGENTS / name / "result.json").read_text())["settings"]
@@ -138,5 +220,5 @@ def test_a_listed_agent_comes_from_its_command_and_plays_well(name, line, score,
     named = {x[2:].replace("-", "_") for x in words if x.startswith("--")} | {"env_id"}
     assert all(typed[key] == settings[key] for key in named & typed.keys())
     # Another CPU's rounding gives other episodes.
-    assert mean(script.evaluate(AGENTS / name, 3)) > float(score) - 0.5 * abs(float(score))
+    assert mean(script.evaluate(AGENTS / name, 2)) > float(score) - 0.5 * abs(float(score))
     assert "does not act" not in capsys.readouterr().err

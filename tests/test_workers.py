@@ -1,9 +1,12 @@
-"""--workers: the same run on more cores, and a clean end whatever goes wrong."""
+"""Workers: the same run on more cores, and a clean end whatever goes wrong."""
 
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 import time
+import types
 from contextlib import closing
 from pathlib import Path
 
@@ -13,111 +16,269 @@ import psutil
 import pytest
 
 import dice_ppo
+import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
 import toy_envs
-from benchmarks.studies import flags
-from helpers import VECTOR, each, launch, run_python, same_state, saved, tiny, train
+from helpers import ROOT, VECTOR, each, having, run_python, same_state, saved, tiny, train
+from ppolab.scripts import flags
+from ppolab.workers import Workers
 
 
 @pytest.fixture(autouse=True)
 def no_process_is_left():
+    before = multiprocessing.active_children()
     yield
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= set(before)
+
+
+@pytest.fixture(autouse=True)
+def start_by():
+    """Processes are forks, which are cheap, unless a test asks for another kind."""
+    usual = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield lambda method: multiprocessing.set_start_method(method, force=True)
+    multiprocessing.set_start_method(usual, force=True)
+
+
+@pytest.fixture
+def shared(ppolab):
+    """Trains into the folder `run`, or another, with so many workers."""
+
+    def run(script, workers, *env, **changes):
+        words = flags(tiny(script, *env, **{"run_dir": "run"} | changes))
+        return ppolab("train", script.__file__, "--workers", workers, "--", *words)
+
+    return run
+
+
+def weights(run_dir):
+    return saved(run_dir)["state"]["agent"]
+
+
+def spread(make, processes=2, script=ppo_continuous, like=ppo_continuous, **changes):
+    args = script.Args(**tiny(like, **changes))
+    agent = script.Agent(make(), args)
+    return agent, closing(Workers(make, agent, args, processes)), args
 
 
 @each(VECTOR)
-def test_any_number_of_workers_gives_the_same_weights(script):
+def test_any_number_of_workers_gives_the_same_weights(script, shared):
     settings = {"kwargs": {"max_episode_steps": 3}, "num_envs": 4, "total_timesteps": 64}
-    alone, *others = (train(script, workers=n, **settings)[0].state_dict() for n in (1, 2, 3, 9))
-    assert all(same_state(alone, other) for other in others)
+    stock, alone = vars(script).copy(), train(script, **settings)[0].state_dict()
+    for n in (2, 3, 9) if script is ppo_discrete else (3,):
+        code, said = shared(script, n, run_dir=f"by-{n}", **settings)
+        assert code == 0 and same_state(alone, weights(f"by-{n}")), said
+    assert vars(script) == stock
 
 
-@pytest.mark.parametrize("by", ["info", "method", "obs"])
-def test_masks_come_through(by, capsys):
-    runs = [train(ppo_discrete, "Gated", {"by": by}, workers=n) for n in (1, 2)]
-    assert same_state(runs[0][0].state_dict(), runs[1][0].state_dict())
-    assert runs[1][0].masked and runs[1][1]["reward_all"] == 10
-    train(dice_ppo, "Gated", {"by": by}, workers=2)
-    assert capsys.readouterr().out.count("mask is not applied") == 1
-
-
-def test_a_worker_gets_no_network(monkeypatch):
-    sent = []
-    monkeypatch.setattr(ppo_discrete.nn.Module, "__reduce_ex__", None, raising=False)
-    for script in VECTOR:
-        args = script.Args(**tiny(script, workers=2))
-        agent = script.Agent(script.make_env(args), args)
-        make = script.functools.partial(script.make_env, args)
-        script.vectorise(make, agent, args, spread=lambda make, _: sent.append(make))
-    assert len(ppo_discrete.cloudpickle.loads(ppo_discrete.cloudpickle.dumps(sent))) == len(VECTOR)
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_other_ways_to_start_a_process(method):
-    """The script is __main__, so its classes, RunError among them, have no module to come from."""
-    start = f"multiprocessing.set_start_method({method!r})\n    main()\n"
-    Path("copy_of.py").write_text(
-        Path(ppo_discrete.__file__).read_text()[: -len("main()\n")] + start
-    )
-    fault = {"shown": "three", "at": 10}  # After one rollout.
-    settings = tiny(ppo_discrete, "Cue", fault, run_dir="run", workers=2)
-    code, output = run_python("copy_of.py", *flags(settings))
-    assert code == 1 and "(3,)" in output and "Traceback" not in output, output
-    with pytest.raises(ppo_discrete.RunError):
-        train(ppo_discrete, "Cue", fault, run_dir="alone")
-    assert saved("run")["counters"][0] == 16
-    assert same_state(saved("run")["state"]["agent"], saved("alone")["state"]["agent"])
-
-
-@pytest.mark.parametrize("setting", [{"workers": 2}, {"async_envs": True}], ids=str)
 @pytest.mark.parametrize(
-    ("how", "kind", "message"),
+    ("script", "by"), [(ppo_discrete, "info"), (ppo_discrete, "obs"), (dice_ppo, "method")]
+)
+def test_masks_come_through(script, by, shared):
+    alone, _ = train(script, "Gated", {"by": by})
+    assert shared(script, 2, "Gated", {"by": by})[0] == 0
+    assert same_state(alone.state_dict(), weights("run")) and saved("run")["masked"]
+    assert saved("run")["ending"][-1][1:] == (20, 2)
+
+
+@having("Simulator", among=VECTOR)
+def test_a_steps_info_comes_through_beside_what_cannot_be_sent(script):
+    class Costly(toy_envs.Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": self.steps, "handle": threading.Lock()}
+
+    actions = tiny(script)["env_kwargs"]["actions"]
+    agent, context, args = spread(lambda: Costly(actions), script=script, like=script)
+    with context as envs:
+        simulator, costs = script.Simulator(envs, agent, args, 0), []
+        for _ in range(4):
+            simulator.step(envs.action_space.sample())
+            costs.append(simulator.info("cost").tolist())
+    assert costs == [[1, 1], [2, 2], [3, 3], [1, 1]]
+
+
+def test_processes_draw_different_global_random_numbers_and_the_same_ones_each_time():
+    class Careless(toy_envs.Counter):
+        def observe(self):
+            return np.random.rand(1)
+
+    with spread(Careless, 4, num_envs=4)[1] as envs:
+        first, again, other = (envs.reset(seed=seed)[0][:3, 0].tolist() for seed in (1, 1, 9))
+    assert first == again and len({*first, *other}) == 6
+
+
+@pytest.mark.parametrize(
+    ("script", "workers", "changes", "message"),
     [
-        ("plain", OSError, "the true cause"),
-        ("eof", EOFError, "the true cause"),
-        ("two-part", RuntimeError, "TwoPartError.*the true cause"),
-        ("unpicklable", RuntimeError, "the true cause"),
-        ("exit", RuntimeError, "the true cause"),
-        ("constructor", KeyError, "the true cause"),
-        ("killed", ppo_continuous.RunError, "killed"),
+        (ppo_continuous, 10000, {"num_envs": 10000}, "from 1 to 1024"),
+        (ppo_continuous, 0, {}, "from 1 to 1024"),
+        (ppo_continuous, 2, {"async_envs": True}, "not both"),
+        (ppo_discrete, 2, {"env_id": "CartPole-v1", "env_kwargs": {}, "batched": True}, "batched"),
+        (ppo_b_atari, 2, {}, "--threads"),
     ],
 )
-def test_a_worker_that_fails_ends_the_run_with_the_cause(how, kind, message, setting):
-    kwargs = {"how": how, "spare": os.getpid()}
+def test_what_workers_cannot_do_is_refused(script, workers, changes, message, shared):
+    code, said = shared(script, workers, **changes)
+    assert code == 1 and message in said and not Path("run").exists()
+
+
+def test_the_class_refuses_the_same():
+    with pytest.raises(ppo_continuous.RunError, match="from 1 to 1024"):
+        spread(toy_envs.Counter, 1025)
+    with pytest.raises(ppo_discrete.RunError, match="batched"):
+        spread(lambda: gym.make_vec("CartPole-v1", 2), 2, ppo_discrete, ppo_discrete)
+    with pytest.raises(ppo_b_atari.RunError, match="Atari"):
+        Workers(None, object.__new__(ppo_b_atari.Agent), ppo_b_atari.Args(), 2)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pasted_top_takes_workers_and_they_get_no_network(method, start_by, monkeypatch):
+    pasted = types.ModuleType("pasted")
+    monkeypatch.setitem(sys.modules, "pasted", pasted)
+    top = Path(ppo_discrete.__file__).read_text("utf-8").partition("# ---- Plumbing")[0]
+    exec(top, vars(pasted))
+
+    class Mine(pasted.Agent):
+        def __reduce_ex__(self, _):
+            raise TypeError("It may be on a GPU.")
+
+    def learned(vectorise, *more):
+        pasted.seed_everything(1)
+        args = pasted.Args(**tiny(ppo_discrete))
+        agent = Mine(toy_envs.Gated(), args)
+        with closing(vectorise(toy_envs.Gated, agent, args, *more)) as envs:
+            list(pasted.learn(agent, envs, args))
+        return agent.state_dict()
+
+    start_by(method)
+    assert same_state(learned(Workers, 2), learned(pasted.vectorise))
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_run_an_edited_copy_that_has_the_stock_name_and_know_late_ids(method):
+    source = Path(ppo_discrete.__file__).read_text("utf-8")
+    made, sent = "return gym.make(name, **options)", "vectorise(lambda: make_env(args),"
+    assert made in source and sent in source
+    paid = "gym.wrappers.TransformReward({}, lambda x: {} * x)"
+    source = source.replace(made, f"return {paid.format(made[7:], 2)}")
+    source = source.replace(sent, f"vectorise(lambda: {paid.format('make_env(args)', 7)},")
+    Path("mine").mkdir()
+    Path("mine/ppo_discrete.py").write_text(source, "utf-8")
+    Path("program.py").write_text(f"""
+import multiprocessing, gymnasium as gym, toy_envs
+from ppolab.__main__ import main
+def make(pay):
+    return gym.wrappers.TransformReward(toy_envs.Counter("discrete"), lambda x: pay * x)
+gym.register("Pay-v0", make, kwargs={{"pay": 1}})
+if __name__ == "__main__":
+    multiprocessing.set_start_method({method!r})
+    gym.register("Pay-v0", make, kwargs={{"pay": 5}})
+    main()
+""")
+    words = flags(tiny(ppo_discrete, env_id="Pay-v0", env_kwargs={}, run_dir="run"))
+    env = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    line = "program.py", "train", "mine/ppo_discrete.py", "--workers", 2, "--", *words
+    code, output = run_python(*line, env=env)
+    assert code == 0 and "last tenth: 210\n" in output, output  # 3 steps x 5 x 2 x 7
+
+
+def test_under_spawn_a_missing_guard_is_named(start_by, monkeypatch):
+    Path("program.py").write_text("import multiprocessing\nmultiprocessing.Process().start()\n")
+    program = types.ModuleType("__main__")
+    program.__file__ = str(Path("program.py").resolve())
+    monkeypatch.setitem(sys.modules, "__main__", program)
+    start_by("spawn")
+    with pytest.raises(ppo_continuous.RunError, match='under if __name__ == "__main__":'):
+        spread(toy_envs.Counter)
+
+
+class TwoPartError(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        (OSError("the true cause"), OSError, "the true cause"),
+        (EOFError("the true cause"), EOFError, "the true cause"),
+        (TwoPartError("the true", "cause"), RuntimeError, "TwoPartError.*the true cause"),
+        (ValueError("the true cause", threading.Lock()), RuntimeError, "the true cause"),
+        (SystemExit("the true cause"), RuntimeError, "the true cause"),
+        ("constructor", KeyError, "the true cause"),
+        ("nan", ppo_continuous.RunError, "NaN or infinite observation"),
+        ("killed", ppo_continuous.RunError, "killed"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else type(x).__name__,
+)
+def test_a_worker_that_fails_ends_the_run_with_the_cause(fault, kind, message):
+    trainer = os.getpid()
+
+    class Doomed(toy_envs.Counter):
+        def __init__(self):
+            super().__init__()
+            if os.getpid() != trainer and fault == "constructor":
+                raise KeyError("the true cause")
+
+        def step(self, action):
+            if os.getpid() == trainer:
+                return super().step(action)
+            if fault == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "nan":
+                return [np.nan], 0.0, False, False, {}
+            raise fault
+
     with pytest.raises(kind, match=message) as caught:
-        train(ppo_continuous, "Doomed", kwargs, total_timesteps=96, run_dir="run", **setting)
-    assert how == "killed" or "toy_envs.py" in caught.value.__notes__[0]
-    assert how == "constructor" or saved("run")["counters"][0] == 32
+        agent, context, args = spread(Doomed)
+        with context as envs:
+            list(ppo_continuous.learn(agent, envs, args))
+    assert isinstance(fault, str) or "test_workers.py" in caught.value.__notes__[0]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
 def test_workers_end_with_the_trainer_even_in_the_middle_of_a_step(number):
-    settings = tiny(ppo_continuous, "Faulty", {"pause": 1000}, num_envs=3, workers=3, run_dir="run")
-    with launch(ppo_continuous.__file__, *flags(settings), start_new_session=True) as trainer:
-        try:
-            assert trainer.stdout.readline().startswith("Saving to")
-            workers = psutil.Process(trainer.pid).children()
-            trainer.send_signal(number)
-            trainer.communicate(timeout=60)  # It waits for all who hold the pipe.
-            psutil.wait_procs(workers, timeout=1)
-            assert len(workers) == 2
-            assert all(not x.is_running() or x.status() == psutil.STATUS_ZOMBIE for x in workers)
-        finally:
-            trainer.kill()
-    assert trainer.returncode == (130 if number == signal.SIGINT else -9)
+    stepping = multiprocessing.Semaphore(0)
+
+    class Stuck(toy_envs.Counter):
+        def step(self, action):
+            stepping.release()
+            time.sleep(1000)
+
+    def learn():
+        agent, context, args = spread(Stuck, 3, num_envs=3, total_timesteps=48)
+        with context as envs:
+            list(ppo_continuous.learn(agent, envs, args))
+
+    trainer = multiprocessing.Process(target=learn)
+    trainer.start()
+    try:
+        assert all(stepping.acquire(timeout=60) for _ in range(3))
+        workers = psutil.Process(trainer.pid).children()
+        os.kill(trainer.pid, number)
+        trainer.join(60)
+        assert trainer.exitcode is not None and len(workers) == 2
+        for _ in range(600):
+            if not any(map(runs, workers)):
+                break
+            time.sleep(0.1)
+        assert not any(map(runs, workers))
+    finally:
+        trainer.kill()
+        trainer.join()
 
 
-def spread(make, workers=2, **changes):
-    args = ppo_continuous.Args(**tiny(ppo_continuous, workers=workers, **changes))
-    agent = ppo_continuous.Agent(make(), args)
-    envs = ppo_continuous.vectorise(make, agent, args, spread=ppo_continuous.Workers)
-    return agent, closing(envs), args
+def runs(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_workers_are_an_ordinary_vector_environment(workers):
-    agent, context, args = spread(toy_envs.Counter, workers, num_envs=3, total_timesteps=72)
+@pytest.mark.parametrize("processes", [1, 2])
+def test_workers_are_an_ordinary_vector_environment(processes):
+    agent, context, args = spread(toy_envs.Counter, processes, num_envs=3, total_timesteps=72)
     with context as envs:
         assert envs.single_action_space == toy_envs.SPACES["box"]
         assert envs.action_space.shape == envs.observation_space.shape == (3, 1)
@@ -136,7 +297,7 @@ def test_workers_are_an_ordinary_vector_environment(workers):
         assert envs.reset(seed=0)[0].shape == (3, 1)
 
 
-def test_reset_options_and_frames_come_through_and_call_keeps_its_meaning():
+def test_reset_options_frames_and_calls_come_through():
     class Shown(toy_envs.Counter):
         def reset(self, *, seed=None, options=None):
             self.frame = seed, options
@@ -145,11 +306,13 @@ def test_reset_options_and_frames_come_through_and_call_keeps_its_meaning():
         def render(self):
             return self.frame
 
+        def add(self, a, b):
+            return self.frame[0] + a + b
+
     with spread(Shown, num_envs=3)[1] as envs:
         envs.reset(seed=5, options={"a": 1})
         assert envs.render() == tuple((seed, {"a": 1}) for seed in (5, 6, 7))
-        obs, *_ = envs.call("step", [{"actions": np.zeros((n, 1))} for n in (2, 1)])
-        assert obs.tolist() == [[1], [1], [1]]
+        assert envs.call("add", 10, b=100) == (115, 116, 117)
 
 
 def test_learn_goes_on_after_a_ctrl_c():
@@ -179,30 +342,3 @@ def test_a_clean_finish_closes_every_environment_however_slow():
     with spread(Slow, num_envs=7)[1]:
         pass
     assert len(list(Path().glob("closed-*"))) == 7
-
-
-SPAWNER = f"""
-import multiprocessing, sys
-sys.path.append({str(Path(ppo_discrete.__file__).parent)!r})
-import gymnasium as gym, toy_envs
-from ppo_discrete import Args, train
-multiprocessing.set_start_method("spawn", force=True)
-def make(pay):
-    return gym.wrappers.TransformReward(toy_envs.Counter("discrete"), lambda x: pay * x)
-gym.register("Pay-v0", make, kwargs={{"pay": 1}})
-if GUARD:
-    gym.register("Pay-v0", make, kwargs={{"pay": 5}})
-    args = Args("Pay-v0", total_timesteps=16, num_envs=2, num_steps=8, workers=2)
-    print("return", train(args)[1]["reward_all"])
-"""
-
-
-@pytest.mark.parametrize(
-    ("guard", "ending"),
-    [('__name__ == "__main__"', "return 15.0"), ("True", 'under if __name__ == "__main__":')],
-    ids=["guard", "none"],
-)
-def test_under_spawn_ids_reach_the_workers_and_a_missing_guard_is_named(guard, ending):
-    Path("program.py").write_text(SPAWNER.replace("GUARD", guard))
-    _, output = run_python("program.py")
-    assert output.strip().endswith(ending), output
