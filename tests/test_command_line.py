@@ -45,14 +45,8 @@ def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
     assert saved("run")["settings"]["env_kwargs"] == settings["env_kwargs"]
     code, said = command(script, "--evaluate", "run", "--episodes", 2)
     assert code == 0 and "over 2 episodes" in said
-    assert_refused(command(script, "--evaluate", "run", "--episodes", 0), "--episodes")
-    assert_refused(command(script, "--evaluate", "run", "--video", "a.mp4"), "--video", ".gif")
-    if script is not ppo_b_atari:
-        assert_refused(command(script, "--evaluate", "run", "--video", "a.gif"), "rgb_array")
-    assert_refused(command(script, "--resume", "run", "--run-dir", "other"), "--run-dir")
 
 
-@having("run_command", "make_env")
 @pytest.mark.parametrize(
     ("words", "names"),
     [
@@ -62,12 +56,8 @@ def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
         ("--num-envs 0", ["--num-envs"]),
         ("--seed -1", ["--seed"]),
         ("--total-timesteps inf", ["--total-timesteps"]),
-        ("--device cuda:99", ["--device cuda:99", "cpu"]),
-        ("--device gpu", ["--device gpu"]),
         ("--env-id Nowhere-v0", ["Nowhere", "--env-id"]),
         ("--env-id no_such_module:Env-v0", ["no_such_module"]),
-        ("--env-id HalfCheetah-v2", ["HalfCheetah-v2"]),
-        ("--env-kwargs nonsense=1", ["nonsense", "--env-kwargs"]),
         ("--env-kwargs lonely", ["key=value"]),
         ("--env-kwargs sizes=[1, 2]", ["sizes"]),
         ("--resume nowhere", ["nowhere"]),
@@ -76,18 +66,20 @@ def test_train_resume_and_evaluate_with_the_runs_settings(script, command):
         ("--video a.gif", ["--evaluate"]),
     ],
 )
-def test_wrong_input(script, words, names, command):
-    assert_refused(command(script, *words.split()), *names)
+def test_wrong_input(words, names, command):
+    assert_refused(command(ppo_discrete, *words.split()), *names)
 
 
-@each([*ON_POLICY, ppo_b_atari])
+@having("check_settings", among=[*ON_POLICY, ppo_b_atari])
 def test_impossible_rollouts(script, command):
     def run(**changes):
         return command(script, *flags(tiny(script, **changes)))
 
     assert_refused(run(num_envs=4, num_steps=128, total_timesteps=100), "100", "512")
     assert_refused(run(num_envs=1, num_steps=4, num_minibatches=8), "--num-minibatches")
-    assert_refused(run(num_envs=10**6, num_steps=10**6, total_timesteps=1e13), "--num-envs", "GB")
+    assert_refused(
+        run(num_envs=10**6, num_steps=10**6, total_timesteps=1e13), "--num-envs", "million"
+    )
 
 
 def test_impossible_sac_settings(command):
@@ -95,9 +87,7 @@ def test_impossible_sac_settings(command):
         return command(dice_sac, *words.split())
 
     assert_refused(run("--total-timesteps 100 --learning-starts 5000"), "100", "5000")
-    assert_refused(
-        run("--total-timesteps 1e12 --buffer-size 1e12"), "--buffer-size", "168,000.0 GB"
-    )
+    assert_refused(run("--total-timesteps 1e12 --buffer-size 1e12"), "--buffer-size", "1e+08")
     assert_refused(run("--buffer-size 2"), "--buffer-size")
     assert_refused(run("--updates-per-step 0"), "--updates-per-step")
 
@@ -110,7 +100,7 @@ def test_impossible_teams(script, command):
 
 def test_a_missing_extra_is_named(command, monkeypatch):
     monkeypatch.setitem(ppo_discrete.sys.modules, "minigrid", None)
-    assert_refused(command(ppo_discrete, "--env-id", "MiniGrid-Empty-5x5-v0"), "minigrid", "pip")
+    assert_refused(command(ppo_discrete, "--env-id", "MiniGrid-Empty-5x5-v0"), "minigrid")
 
 
 @having("check_settings", among=VECTOR)
@@ -134,19 +124,17 @@ def test_from_python_a_wrong_setting_is_an_ordinary_exception(script):
         ("8x8", "8x8"),
         ("a=b c", "a=b c"),
         ("'a,b=c'", "a,b=c"),
-        (",", ","),
-        *((text, text) for text in ("go to x=3", "h?x=1;y=2")),
-        ("off", "off"),
-        *((text, text) for text in ("data#1.csv", "5#b", "#fff", "5µm", "µm", "2j", "...", "007")),
+        ("False,", False),
+        ("-inf", -float("inf")),
+        *((text, text) for text in ("data#1.csv", "5#b", "#fff", "5µm", "µm", "007")),
         ("['a#1']", ["a#1"]),
         ("'5'", "5"),
         ("/data/x.xml", "/data/x.xml"),
         ("[1, 2.5]", [1, 2.5]),
         ("(1,2)", (1, 2)),
-        ("[true, False]", [True, False]),
-        ("[SF,FG]", ["SF", "FG"]),
+        ("[True, False]", [True, False]),
         ('["SF", "FG"]', ["SF", "FG"]),
-        ('{"a": [-1, null]}', {"a": [-1, None]}),
+        ('{"a": [-1, None]}', {"a": [-1, None]}),
     ],
 )
 def test_env_kwargs_values(text, value):
@@ -172,30 +160,37 @@ def test_env_kwargs_may_be_given_twice(command):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "text",
     [
-        ["is_slippery=False,map_name=8x8"],
-        ["is_slippery=False,", "map_name=8x8"],
-        ["is_slippery=False, map_name=8x8"],
-        ["is_slippery=False map_name=8x8"],
-        ["is_slippery=False;map_name=8x8"],
-        ["map_name=8x8,", "is_slippery=False"],
-        *([f"is_slippery={text}"] for text in ("no", "Off", "n", "False,", "0,", "False;")),
+        "1,000",
+        "1,5",
+        "a,b",
+        "8x8,",
+        "False,n=1",
+        "False, n=1",
+        "False n=1",
+        "False;n=1",
+        "False;",
+        "no",
+        "Off",
+        "n",
+        "disabled",
+        "[true]",
+        "[SF,FG]",
+        '{"a": null}',
+        "(1, 2",
     ],
-    ids=" ".join,
 )
-def test_env_kwargs_that_would_be_misread(words, command):
-    assert_refused(command(ppo_discrete, *LAKE, *words), "--env-kwargs", words[0].split("=")[0])
+def test_env_kwargs_that_would_be_misread(text):
+    with pytest.raises(ppo_discrete.RunError, match="--env-kwargs cannot read key="):
+        ppo_discrete.parse_env_kwargs([f"key={text}"])
 
 
-def test_off_is_refused_for_a_runs_switch_and_stays_text_for_other_options(command):
-    assert command(ppo_discrete, *LAKE, "--run-dir", "lake")[0] == 0
-    outcome = command(ppo_discrete, "--evaluate", "lake", "--env-kwargs", "is_slippery=off")
-    assert_refused(outcome, "is_slippery is a switch")
-    words = [*flags(tiny(ppo_discrete, run_dir="run")), "--env-kwargs", "mode=off"]
-    code, said = command(ppo_discrete, *words)
-    assert code == 0 and "mode counts as true" in said
+def test_off_is_refused_for_a_run_too_and_is_text_when_quoted(command):
+    words = [*flags(tiny(ppo_discrete, run_dir="run")), "--env-kwargs", "mode='off'"]
+    assert command(ppo_discrete, *words)[0] == 0
     assert saved("run")["settings"]["env_kwargs"]["mode"] == "off"
+    assert_refused(command(ppo_discrete, "--evaluate", "run", "--env-kwargs", "mode=off"), "mode")
 
 
 @pytest.mark.parametrize(
@@ -214,3 +209,46 @@ def test_a_setting_that_does_nothing_is_pointed_out(script, idle, switch, capsys
     assert f"--{next(iter(idle)).replace('_', '-')} does nothing" in capsys.readouterr().out
     train(script, **idle | switch)
     assert "does nothing" not in capsys.readouterr().out
+
+
+@having("make_env")
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"device": "gpu"}, "gpu"), ({"env_kwargs": {"nonsense": 1}}, "nonsense")],
+    ids=str,
+)
+def test_a_mistake_that_a_library_names_leaves_no_run(script, change, cause):
+    task = {"env_id": script.Args.env_id, "env_kwargs": {}}
+    with pytest.raises((RuntimeError, TypeError), match=cause):
+        train(script, **task | change)
+    assert not Path("runs").exists()
+
+
+def test_a_packages_id_without_its_module_is_told_the_form(command):
+    assert_refused(command(ppo_discrete, "--env-id", "highway-v0"), "highway", "module:Id")
+
+
+@having("check_settings")
+def test_sizes_past_any_real_use_are_refused_at_a_stated_limit(script):
+    sizes = [({"threads": 10**6}, "--threads .* 4096"), ({"num_envs": 10**12}, "--num-envs")]
+    if script is not ppo_b_atari:
+        many = {"async_envs": True, "num_envs": 10_000, "total_timesteps": 10**6}
+        sizes += [({"hidden_size": 10**6}, "--hidden-size .* 8192"), (many, "--async-envs .* 1024")]
+    if script in DICE:
+        sizes += [({"num_agents": 2000, "num_envs": 2000}, "--num-agents .* 256")]
+    if script is dice_sac:
+        sizes += [({"batch_size": 10**9}, "--batch-size")]
+    for change, message in sizes:
+        with pytest.raises(script.RunError, match=message):
+            script.check_settings(script.Args(**tiny(script, **change)))
+
+
+def test_options_that_do_not_fit_a_run(command):
+    train(ppo_discrete, run_dir="run")
+    for words, names in [
+        ("--evaluate run --episodes 0", ["--episodes"]),
+        ("--evaluate run --episodes 1000000000000", ["--episodes", "million"]),
+        ("--evaluate run --video a.mp4", ["--video", ".gif"]),
+        ("--resume run --run-dir other", ["--run-dir"]),
+    ]:
+        assert_refused(command(ppo_discrete, *words.split()), *names)

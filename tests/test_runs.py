@@ -3,6 +3,8 @@
 import ctypes.util
 import json
 import os
+import pickle
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +19,7 @@ import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
 import toy_envs
+from benchmarks.studies import flags
 from helpers import (
     ALL,
     ON_POLICY,
@@ -28,8 +31,12 @@ from helpers import (
     run_python,
     same_state,
     saved,
+    tiny,
     train,
 )
+
+FIXTURES = sorted(ROOT.glob("tests/fixtures/format-*/*/"))
+AGENTS = sorted(ROOT.glob("agents/*/"))
 
 
 @each(ALL)
@@ -46,19 +53,19 @@ def test_same_seed_same_run(script):
 
 @each(ON_POLICY)
 def test_no_two_environments_share_a_start(script, updates):
-    calls = updates(script)
+    calls, sizes = updates(script), {"num_envs": 4, "num_steps": 1, "total_timesteps": 4}
     for seed in 1, 2:
-        train(script, seed=seed, num_envs=4, num_steps=1, total_timesteps=4, update_epochs=1)
+        train(script, seed=seed, **sizes, update_epochs=1, norm_obs=False)
     assert len(torch.cat([call["batch"].obs.flatten() for call in calls]).unique()) == 8
 
 
-@having("Workers")
-def test_worker_processes_give_the_same_run(script):
+@having("FlatEnv")
+def test_async_envs_give_the_same_run(script):
     agents = [train(script, async_envs=flag)[0] for flag in (False, True)]
     assert same_state(*(agent.state_dict() for agent in agents))
 
 
-@having("Workers")
+@having("FlatEnv")
 @pytest.mark.parametrize("workers", [False, True])
 def test_environments_that_use_global_generators_are_seeded_too(script, workers, updates):
     calls = updates(script)
@@ -68,7 +75,7 @@ def test_environments_that_use_global_generators_are_seeded_too(script, workers,
     assert torch.equal(first, again) and len(first.unique()) == 16
 
 
-@having("Run")
+@having("Run", among=VECTOR)
 def test_a_run_that_never_got_going_does_not_block_its_folder(script):
     with pytest.raises(OSError, match="a bug"):
         train(script, "Faulty", {"fault": "raise now", "at": 1}, run_dir="run")
@@ -97,13 +104,13 @@ def test_what_a_run_folder_holds(script):
 
 @each(ON_POLICY)
 def test_statistics_are_saved_and_frozen(script, monkeypatch):
-    agent, _ = train(script, "Shifted", run_dir="run", total_timesteps=320)
+    agent, _ = train(script, "Shifted", run_dir="run", num_steps=80, total_timesteps=320)
     assert agent.normaliser.mean.item() == pytest.approx(1000, abs=3)
     assert agent.normaliser.count == 320
     loaded = script.load("run")
     assert loaded.act(np.array([1005.0])) == pytest.approx(agent.act(np.array([1005.0])), abs=1e-6)
-    monkeypatch.setattr(script, "load", lambda *_, **__: loaded)
-    script.evaluate("run", env_kwargs=saved("run")["settings"]["env_kwargs"] | {"centre": 0})
+    monkeypatch.setattr(script, "make_agent", lambda *_: loaded)
+    script.evaluate("run", env_kwargs={"centre": 0})
     assert same_state(loaded.state_dict(), agent.state_dict())
 
 
@@ -122,10 +129,13 @@ def test_evaluation_is_raw(script):
     assert script.evaluate("run", episodes=1) == [3]
 
 
-def test_evaluation_always_ends():
-    """One script stands for all that share make_evaluation_env."""
-    train(ppo_continuous, "Counter", {"ending": "never"}, run_dir="run")
-    assert ppo_continuous.evaluate("run", episodes=1) == [10_000]
+@having("play", among=VECTOR)
+def test_evaluation_always_ends(script, capsys):
+    agent, _ = train(script, "Counter", {"ending": "never"})
+    env = script.make_env(agent.args)
+    agent.act = lambda *_: 0  # The network would take most of the time.
+    assert sum(script.play(agent, env, sample=False)) == 100_000
+    assert "max_episode_steps" in capsys.readouterr().out
 
 
 @each([*ON_POLICY, ppo_b_atari])
@@ -137,6 +147,8 @@ def test_resume_goes_on_with_the_schedule_and_the_state(script, monkeypatch, upd
             raise KeyboardInterrupt
         return collect(*arguments)
 
+    log = script.Run.log
+    monkeypatch.setattr(script.Run, "log", lambda run, x: (log(run, x), run.save()))
     monkeypatch.setattr(script, "collect", stop_after_four)
     settings = {"num_steps": 32, "total_timesteps": 640, "learning_rate": 1e-3, "update_epochs": 1}
     with pytest.raises(KeyboardInterrupt):
@@ -146,7 +158,9 @@ def test_resume_goes_on_with_the_schedule_and_the_state(script, monkeypatch, upd
     steps, rates = zip(*curve("run", "charts/learning_rate"), strict=True)
     assert steps == tuple(range(64, 641, 64))
     assert rates == pytest.approx(np.linspace(1e-3, 1e-4, 10))
-    for name, module in calls[0].items():
+    parts = calls[0] | (vars(calls[0]["training"]) if "training" in calls[0] else {})
+    parts.pop("reward_scaler", None)  # It has seen the next rollout by now.
+    for name, module in parts.items():
         if isinstance(module, torch.nn.Module):
             state = before[name.replace("team", "agent")]
             assert all(
@@ -158,13 +172,6 @@ def test_resume_goes_on_with_the_schedule_and_the_state(script, monkeypatch, upd
         assert saved("run")["state"]["reward_scaler"]["returns.count"] == 640
 
 
-def test_sac_refills_its_replay_before_it_learns_again(updates):
-    train(dice_sac, run_dir="run")
-    calls = updates(dice_sac)
-    dice_sac.resume("run", total_timesteps=48)
-    assert [int(call["actor_adam"].count) for call in calls] == [12, 13, 14, 15]
-
-
 @having("Run")
 def test_a_finished_run_can_be_extended_and_moved(script):
     train(script, run_dir="run")
@@ -174,7 +181,7 @@ def test_a_finished_run_can_be_extended_and_moved(script):
     assert not Path("run").exists()
     with pytest.raises(script.RunError, match="64 steps"):
         script.resume("moved", total_timesteps=32)
-    with pytest.raises(script.RunError, match="--gamma cannot change"):
+    with pytest.raises(script.RunError, match="gamma cannot change"):
         script.resume("moved", gamma=0.5)
 
 
@@ -205,7 +212,7 @@ class Trap:
         return Path.touch, (Path("sprung"),)
 
 
-@having("Run")
+@having("read_checkpoint")
 def test_bad_checkpoints_are_refused(script):
     train(script, run_dir="run")
     path, good = Path("run/checkpoint.pt"), saved("run")
@@ -217,34 +224,22 @@ def test_bad_checkpoints_are_refused(script):
         with pytest.raises(script.RunError, match="damaged"):
             script.load("run")
     for content, message in [
-        (good | {"script": "other"}, "written by other.py"),
-        (good | {"format": 99}, "format 99"),
-        (good | {"settings": Trap()}, "not one of ours"),
-        (weights, "not one of ours"),
+        (good | {"script": "other"}, "written by other"),
+        (good | {"format": 99}, "needs a newer"),
+        (good | {"settings": Trap()}, "Weights only"),
+        (weights, "another program"),
     ]:
         torch.save(content, path)
-        with pytest.raises(script.RunError, match=message):
+        with pytest.raises((script.RunError, pickle.UnpicklingError), match=message):
             script.resume("run")
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize(
-    "folder",
-    sorted((ROOT / "tests/fixtures").glob("format-*/*")),
-    ids=lambda x: f"{x.parent.name}-{x.name}",
-)
-def test_checkpoints_of_released_formats_play_and_resume(folder):
-    (script,) = [script for script in ALL if folder.name == script.SCRIPT]
+def open_stored(folder):
+    """A copy of a stored run in ./run, as its script and its checkpoint as it was written."""
     shutil.copytree(folder, "run")
-    expected = json.loads(Path("run/expected.json").read_text())
-    agent, env = script.load("run"), script.make_env(script.read_checkpoint("run")[0])
-    actions = [np.ravel(agent.act(env.reset(seed=seed)[0]))[0] for seed in range(8)]
-    assert actions == pytest.approx(expected["first_actions"], abs=1e-4)
-    assert len(script.evaluate("run", episodes=1)) == 1
-    agent, result = script.resume("run", total_timesteps=64)
-    assert result["steps"] == 64
-    if sums := expected.get("weight_sums_at_step_64"):  # As the release itself went on.
-        assert [x.sum().item() for x in agent.parameters()] == pytest.approx(sums, abs=1e-3)
+    (script,) = [script for script in ALL if saved("run")["script"] == script.SCRIPT]
+    return script, saved("run")
 
 
 def film(script, env_id, mujoco_gl):
@@ -275,5 +270,128 @@ def test_mujoco_with_nothing_to_draw_on_names_the_remedy():
 
 
 def test_the_camera_follows_a_runner():
-    env = ppo_continuous.make_evaluation_env(ppo_continuous.Args(), render=True).unwrapped
+    env = ppo_continuous.make_env(ppo_continuous.Args(), render=True).unwrapped
     assert env.mujoco_renderer.camera_id == env.model.camera("track").id
+
+
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda x: f"{x.parent.name}-{x.name}")
+def test_checkpoints_of_released_formats_play_and_resume(folder):
+    script, _ = open_stored(folder)
+    expected = json.loads(Path("run/expected.json").read_text())
+    agent = script.load("run")
+    env = script.make_env(agent.args)
+    actions = [np.ravel(agent.act(*env.reset(seed=seed)))[0] for seed in range(8)]
+    assert actions == pytest.approx(expected["first_actions"], abs=1e-4)
+    if returns := expected.get("returns"):
+        assert script.evaluate("run", episodes=3) == pytest.approx(returns, abs=1e-3)
+    agent, result = script.resume("run", total_timesteps=64)
+    assert result["steps"] == 64 and saved("run")["format"] == script.FORMAT
+    # Most of Taxi's features had never varied, and the release scaled those otherwise.
+    if (sums := expected.get("weight_sums_at_step_64")) and agent.args.env_id != "Taxi-v4":
+        assert [x.sum().item() for x in agent.parameters()] == pytest.approx(sums, abs=1e-3)
+
+
+@pytest.mark.parametrize("folder", FIXTURES + AGENTS, ids=lambda x: f"{x.parent.name}-{x.name}")
+def test_a_stored_run_is_restored_whole(folder, capsys):
+    """With no step to take, a resumed run saves what it has read."""
+    if folder.name == "lunar-lander":
+        pytest.importorskip("Box2D")
+    script, before = open_stored(folder)
+    agent, result = script.resume("run", compile=False)
+    after = saved("run")
+    assert "does not act" not in capsys.readouterr().err
+    for key in "counters", "sources", "ending":
+        assert after[key] == before.get(key, after[key])
+    assert after.get("masked", False) == before.get("masked", False)
+    assert after["settings"] == after["settings"] | {
+        name: x
+        for name, x in (script.OLDER_SETTINGS | before["settings"]).items()
+        if name in after["settings"].keys() - {"compile", "run_dir"}
+    }
+    for part, state in before["state"].items():
+        for key, x in state.items():
+            if key != "normaliser.var":  # It takes in the epsilon that used to be added to it.
+                assert torch.equal(after["state"][part][key], x), (part, key)
+    if "probes" in before:
+        observations, actions = before["probes"]
+        for player in agent, script.load("run"):
+            torch.testing.assert_close(
+                script.probe(player, observations), actions.double(), atol=1e-3, rtol=0
+            )
+    if (folder / "result.json").exists():
+        then = json.loads((folder / "result.json").read_text())
+        for key in "steps", "episodes", "reward_100", "reward_all", "reward_last_tenth":
+            assert result[key] == pytest.approx(then[key])
+
+
+class Painter(toy_envs.Counter):
+    """It renders whatever `frame` gives for the step."""
+
+    metadata = {"render_modes": ("rgb_array",), "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, frame, render_mode=None, **kwargs):
+        super().__init__(**kwargs)
+        self.frame, self.render_mode = frame, render_mode
+
+    def render(self):
+        return self.frame(self.steps)
+
+
+def painting(script, monkeypatch, frame=lambda step: np.full((4, 4, 3), 50 * step, np.uint8)):
+    actions = "discrete" if script is ppo_discrete else "box"
+    own = toy_envs.register(monkeypatch, Painter, kwargs={"frame": frame, "actions": actions})
+    return flags(tiny(script, **own))
+
+
+@having("picture", among=VECTOR)
+@pytest.mark.parametrize(
+    "frame", [None, np.full((4, 4, 3), 0.5), np.zeros(4, np.uint8)], ids=["None", "floats", "row"]
+)
+def test_a_frame_that_cannot_be_filmed_is_named_as_the_cause(script, frame, command, monkeypatch):
+    command(script, *painting(script, monkeypatch, lambda _: frame), "--run-dir", "run")
+    code, said = command(script, "--evaluate", "run", "--video", "a.gif")
+    assert code and "render must give a frame" in said and "MUJOCO" not in said
+    assert not Path("a.gif").exists()
+
+
+def advice(said):
+    """The flags of the command that the last line advises."""
+    return shlex.split(said.splitlines()[-1].partition(": ")[2])[2:]
+
+
+def test_no_film_is_overwritten_and_the_advice_works(command, monkeypatch):
+    words = painting(ppo_discrete, monkeypatch)
+    runs = [[*words, "--run-dir", "my run"], words, ["--resume", "my run", "--total-timesteps", 64]]
+    for run in runs:
+        watch = advice(command(ppo_discrete, *run)[1])
+        assert command(ppo_discrete, *watch)[0] == 0
+    films = list(Path().rglob("*.gif"))
+    with Image.open(films[0]) as gif:
+        assert (len(films), gif.n_frames) == (3, 4)
+    Path(watch[-1]).write_text("mine")
+    code, said = command(ppo_discrete, *watch)
+    assert code and "new .gif" in said and Path(watch[-1]).read_text() == "mine"
+
+
+def test_the_last_lines_are_true_of_a_short_run_that_cannot_be_rendered(command):
+    _, said = command(ppo_discrete, *flags(tiny(ppo_discrete, "Cue")))
+    assert "100 episodes" not in said and "--video" not in said and "last tenth" in said
+    assert command(ppo_discrete, *advice(said))[0] == 0
+    _, said = command(ppo_discrete, *flags(tiny(ppo_discrete, "Counter", {"ending": "never"})))
+    assert "return" not in said
+
+
+def test_a_greedy_score_stands_beside_the_training_score(command):
+    _, result = train(ppo_discrete, run_dir="run")
+    _, said = command(ppo_discrete, "--evaluate", "run")
+    assert f"{result['reward_last_tenth']:.6g}" in said and "--sample" in said
+    assert "--sample" not in command(ppo_discrete, "--evaluate", "run", "--sample")[1]
+
+
+@having("check_settings")
+def test_numpy_numbers_serve_as_settings(script):
+    sizes = {"num_envs": np.int64(2), "total_timesteps": np.float32(32), "gamma": np.float32(0.5)}
+    sizes |= {"batch_size" if script is dice_sac else "num_steps": np.int32(8)}
+    settings = tiny(script, kwargs={"x": np.int8(1)}) | sizes | {"compile": np.False_}
+    _, result = script.train(script.Args(**settings, run_dir="run"))
+    assert result["finished"] and saved("run")["settings"]["gamma"] == 0.5

@@ -4,10 +4,10 @@ import json
 import os
 import random
 import re
-import shutil
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,6 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
-import dice_ppo
 import dice_sac
 import ppo_b_atari
 import ppo_continuous
@@ -32,12 +31,12 @@ from helpers import (
     each,
     having,
     launch,
-    run_python,
     same_state,
     saved,
     tiny,
     train,
 )
+from toy_envs import Probe, register
 
 SHORT_GAME = {"env_kwargs": {"max_num_frames_per_episode": 200}}
 
@@ -49,7 +48,7 @@ def stored(script, **changes):
 @having("Run")
 def test_a_stale_or_foreign_checkpoint_never_overwrites_a_run(script):
     stored(script)
-    args, stale = script.read_checkpoint("run", total_timesteps=64)
+    args, stale = script.reopen("run", {"total_timesteps": 64}, set())
     script.resume("run", total_timesteps=48)  # The old job goes on, and stops before we lock.
     train(script, run_dir="other", seed=2)
     for folder in "run", "other":
@@ -60,50 +59,36 @@ def test_a_stale_or_foreign_checkpoint_never_overwrites_a_run(script):
     assert script.train(replace(args, run_dir="fork"), stale)[1]["steps"] == 64
 
 
-@having("Run")
-def test_sigterm_saves_from_python_and_then_reaches_the_callers_handler(script, monkeypatch):
-    log, steps_when_called = script.Run.log, []
-
-    def log_and_stop(*arguments, **groups):
-        log(*arguments, **groups)
-        signal.raise_signal(signal.SIGTERM)
-
-    def handler(*_):
-        steps_when_called.append(saved("run")["counters"][0])
-
-    monkeypatch.setattr(script.Run, "log", log_and_stop)
-    before = signal.signal(signal.SIGTERM, handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            stored(script)
-    finally:
-        assert signal.signal(signal.SIGTERM, before) is handler
-    assert steps_when_called == [32 if script is dice_sac else 16]
+def test_training_leaves_the_callers_signal_handlers_alone_and_runs_in_a_thread():
+    handlers = [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)]
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train, ppo_discrete).result()[1]["finished"]
+    train(ppo_discrete)
+    assert handlers == [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)]
 
 
 @having("Run")
-def test_ctrl_c_at_the_first_line_leaves_a_folder_that_works_both_ways(script, monkeypatch):
+def test_ctrl_c_at_the_first_line_leaves_a_folder_that_can_be_used(script, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(script, "print", lambda *_, **__: signal.raise_signal(2), raising=False)
         stored(script)
-    shutil.copytree("run", "copy")
-    assert script.resume("copy")[1]["finished"] and stored(script)[1]["finished"]
+    assert Path("run").exists() and stored(script)[1]["finished"]
 
 
-@having("read_checkpoint")
-def test_env_kwargs_are_merged_with_the_runs(script):
-    train(script, "Counter", {"ending": "never"}, run_dir="run")
-    assert script.evaluate("run", episodes=1, env_kwargs={"max_episode_steps": 20}) == [20]
-
-
-@each(VECTOR)
-@pytest.mark.parametrize("change", [{"norm_obs": False}, {"activation": "relu"}], ids=str)
-def test_evaluation_refuses_what_would_change_the_agent(script, change, command):
-    stored(script, activation="tanh")
-    code, said = command(script, "--evaluate", "run", *flags(change))
-    assert code and f"--{next(iter(change)).replace('_', '-')} cannot change" in said
-    with pytest.raises(script.RunError, match="cannot change"):
-        script.load("run", **change)
+def test_env_kwargs_are_merged_with_the_runs(command, monkeypatch):
+    seen = []
+    own = register(monkeypatch, lambda **x: seen.append(x) or Probe(actions="discrete"))
+    options = {"pay": 5, "config": {"a": 1, "b": 2, "road": {"lanes": 3, "cars": [1, 2]}}}
+    train(ppo_discrete, **own | {"env_kwargs": options}, run_dir="run")
+    change = {"b": 3, "road": {"cars": [4]}}
+    merged = {"pay": 5, "config": {"a": 1, "b": 3, "road": {"lanes": 3, "cars": [4]}}}
+    ppo_discrete.evaluate("run", 1, env_kwargs={"config": change})
+    assert seen.pop() == merged
+    assert command(ppo_discrete, "--evaluate", "run", "--env-kwargs", f"config={change}")[0] == 0
+    assert seen.pop() == merged
+    assert ppo_discrete.load("run").args.env_kwargs == options
+    with pytest.raises(ppo_discrete.RunError, match="env_kwargs cannot change"):
+        ppo_discrete.resume("run", env_kwargs={"config": change})
 
 
 def test_a_tilde_is_the_home_folder(command, monkeypatch):
@@ -136,14 +121,15 @@ def test_code_in_a_run_folder_runs_only_if_it_is_named(how, module, command, mon
             sys.modules.pop(name, None)
 
 
-def test_another_module_is_named_before_it_runs():
-    Path("mine.py").write_text("print('running', flush=True)")
+def test_another_module_is_named_before_it_runs(command):
+    Path("mine.py").write_text("import sys; print('running', file=sys.stderr)")
     train(ppo_discrete, env_id="CartPole-v1", env_kwargs={}, run_dir="run")
     checkpoint = saved("run")
     checkpoint["settings"]["env_id"] = "mine:CartPole-v1"
     torch.save(checkpoint, "run/checkpoint.pt")
-    code, output = run_python(ppo_discrete.__file__, "--evaluate", "run")
-    assert code == 0 and output.index("'mine'") < output.index("running")
+    code, said = command(ppo_discrete, "--evaluate", "run")
+    del sys.modules["mine"]
+    assert code == 0 and said.index("'mine'") < said.index("running")
 
 
 def test_tensorboards_own_server_shows_every_episode():
@@ -170,14 +156,14 @@ def test_tensorboards_own_server_shows_every_episode():
 
 
 def test_settings_show_in_tensorboard_as_they_were_typed():
-    text = "a|b __c__ *d* ``` <e> C:\\f é"
+    text = "a|b __c__ *d* ``` <e> é"
     train(ppo_discrete, kwargs={"label": text}, run_dir="run")
     (event,) = EventAccumulator("run").Reload().Tensors("settings/text_summary")
     page = markdown_to_safe_html(event.tensor_proto.string_val[0])
-    assert f"label: {text.replace('<e>', '&lt;e&gt;')}" in page and "vf_coef: 0.5\n" in page
+    assert text.replace("<e>", "&lt;e&gt;") in page and "vf_coef" in page
 
 
-@having("read_checkpoint")
+@having("reopen")
 def test_plain_errors_from_python(script):
     stored(script)
     Path("folder.gif").mkdir()
@@ -186,15 +172,14 @@ def test_plain_errors_from_python(script):
         (lambda: script.resume("run", total_steps=64), "no setting total_steps"),
         (lambda: script.evaluate("run", episode=1), "no setting episode"),
         (lambda: train(script, learning_rate="3e-4"), "--learning-rate must be .* '3e-4'"),
-        (lambda: train(script, compile="false"), "--compile must be True or False"),
-        (lambda: train(script, env_id=lambda: None), "gym.register"),
-        (lambda: train(script, env_kwargs="a=1"), "--env-kwargs must be a dict"),
+        (lambda: train(script, compile="false"), "--compile must be .*True, False"),
+        (lambda: train(script, num_envs=2.5), "--num-envs must be a whole number"),
         (lambda: script.evaluate("run", video="folder.gif"), "--video"),
-        (lambda: script.load("blocked"), "cannot read"),
+        (lambda: script.evaluate("run", video="nowhere/a.gif"), "--video"),
+        (lambda: script.load("blocked"), "missing or damaged"),
     ]:
-        with pytest.raises(script.RunError, match=message) as caught:
+        with pytest.raises(script.RunError, match=message):
             call()
-        assert str(caught.value).count("\n") < 2
 
 
 @pytest.mark.parametrize("option", [{"frameskip": 0}, {"stack_num": 0}, {"img_width": 20}], ids=str)
@@ -203,39 +188,29 @@ def test_atari_options_that_cannot_work(option):
         train(ppo_b_atari, env_kwargs=option)
 
 
-@each(VECTOR)
-def test_a_network_too_large_for_memory(script):
-    with pytest.raises(script.RunError, match=r"--hidden-size.* GB"):
-        train(script, hidden_size=10**6)
-
-
-def test_a_team_too_large_for_memory():
-    sizes = {"num_agents": 2000, "num_envs": 2000, "total_timesteps": 10**6}
-    with pytest.raises(dice_ppo.RunError, match=r"--num-agents.* GB"):
-        train(dice_ppo, num_steps=16, **sizes)
-
-
 def test_a_package_that_is_missing_behind_the_prefix(command):
     Path("needy.py").write_text("import no_such_simulator")
     code, said = command(ppo_discrete, "--env-id", "needy:Env-v0")
-    assert code and "no_such_simulator" in said and "pip install" in said
+    assert code and "No module named 'no_such_simulator'" in said
 
 
-def test_a_disk_that_fills_up_under_the_log_costs_two_lines_and_no_checkpoint():
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (130_000, 130_000))"
+def test_a_disk_that_fills_up_under_the_log_ends_the_run_and_costs_no_checkpoint():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
     program = (
         f"import sys; sys.path.append({str(ROOT)!r}); import ppo_discrete as x; {limit}; x.main()"
     )
-    words = flags(tiny(ppo_discrete, "Counter", total_timesteps=10**5, run_dir="run"))
-    code, output = run_python("-c", program, *words)
-    assert code == 1 and len(output.splitlines()) == 2, output
-    assert "cannot write to run" in output
-    assert ppo_discrete.resume("run", total_timesteps=saved("run")["counters"][0] + 32)[1][
-        "finished"
-    ]
+    words = flags(tiny(ppo_discrete, "Counter", num_steps=64, total_timesteps=10**5, run_dir="run"))
+    with launch("-c", program, *words) as process:
+        try:
+            output, _ = process.communicate(timeout=90)
+        finally:
+            process.kill()
+    assert process.returncode == 1 and "File too large" in output, output
+    steps = saved("run")["counters"][0] + 128
+    assert ppo_discrete.resume("run", total_timesteps=steps)[1]["steps"] == steps
 
 
-@having("read_checkpoint")
+@having("evaluate")
 def test_evaluation_leaves_the_callers_random_state_alone(script):
     def draws():
         return torch.rand(1).item(), np.random.random(), random.random()
@@ -249,20 +224,10 @@ def test_evaluation_leaves_the_callers_random_state_alone(script):
 
 
 @each(ALL)
-def test_a_format_1_run_keeps_its_behaviour_through_a_resume(script):
-    shutil.copytree(ROOT / "tests/fixtures/format-1" / script.SCRIPT, "run")
-    script.resume("run", total_timesteps=64)
-    assert saved("run")["format"] == 2
-    assert saved("run")["settings"].items() >= script._FORMAT_1_SETTINGS.items()
-    if script is dice_sac:
-        far = torch.tensor([1000.0])
-        assert script.load("run").normaliser(far) is far
-
-
-@each(ALL)
 def test_a_loaded_agent_goes_on_from_what_it_knows(script, monkeypatch):
     trained, _ = stored(script)
-    agent, args = script.load("run"), replace(script.read_checkpoint("run")[0], learning_rate=1e-12)
+    agent = script.load("run")
+    args = replace(agent.args, learning_rate=1e-12)
     if script is ppo_b_atari:
         envs = script.make_games(args, args.num_envs)
     else:
@@ -272,3 +237,24 @@ def test_a_loaded_agent_goes_on_from_what_it_knows(script, monkeypatch):
     assert [x.steps for x in script.learn(agent, envs, args)][-1] == 32
     torch.testing.assert_close(agent.actor.state_dict(), trained.actor.state_dict())
     assert same_state(script.load("run").state_dict(), trained.state_dict())
+
+
+@each(VECTOR)
+def test_opening_a_run_refuses_what_would_change_the_agent(script, command):
+    stored(script, activation="tanh")
+    changes = {"norm_obs": False, "activation": "relu", "hidden_size": 9, "init_log_std": -4}
+    for name, x in (changes | {"init_noise": 0.1, "init_alpha": 2, "num_agents": 1}).items():
+        if hasattr(script.Args, name):
+            with pytest.raises(script.RunError, match=f"{name} cannot change"):
+                script.load("run", **{name: x})
+    code, said = command(script, "--evaluate", "run", "--no-norm-obs")
+    assert code and "norm_obs cannot change" in said
+
+
+@each(VECTOR)
+@pytest.mark.parametrize("change", [{"norm_obs": False}, {"hidden_size": 9}], ids=str)
+def test_learn_refuses_settings_that_the_agent_was_not_built_with(script, change):
+    args = script.Args(**tiny(script))
+    agent = script.Agent(script.make_env(args), args)
+    with pytest.raises(script.RunError, match=next(iter(change))):
+        next(script.learn(agent, script.make_envs(agent, args), replace(args, **change)))

@@ -1,6 +1,7 @@
-"""A saved agent is the agent that was trained, or the user is told."""
+"""A saved agent is the agent that was trained, or it is refused."""
 
-import json
+import importlib.util
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,9 +10,12 @@ import pytest
 import torch
 
 import dice_ppo
+import dice_sac
 import ppo_continuous
 import ppo_discrete
-from helpers import ALL, BOX, ROOT, each, having, run_python, saved, tiny, train
+from helpers import ROOT, VECTOR, each, having, same_state, saved, tiny, train
+from toy_envs import Probe, register
+from toy_simulators import Counters
 
 ALARM = "does not act as it did"
 
@@ -48,7 +52,7 @@ def train_windy(script, kwargs=None, **changes):
     return script.train(script.Args(**settings))
 
 
-@each(ALL)
+@having("make_agent")
 def test_an_unchanged_agent_loads_and_resumes_with_no_alarm(script, capsys):
     train(script, run_dir="run")
     assert len(saved("run")["probes"][0]) == 16
@@ -58,41 +62,53 @@ def test_an_unchanged_agent_loads_and_resumes_with_no_alarm(script, capsys):
     assert ALARM not in capsys.readouterr().err
 
 
-@each(BOX)
-@pytest.mark.parametrize("change", [{"sort": True}, {"reach": 3.0}])
-def test_another_order_of_parts_or_other_bounds_are_told(script, change, capsys):
+@each([ppo_continuous, dice_ppo, dice_sac])
+@pytest.mark.parametrize("change", [{"sort": True}, {"reach": 3.0}], ids=str)
+def test_another_order_of_parts_or_other_bounds_are_told(script, change, capsys, monkeypatch):
     train_windy(script)
     script.load("run", env_kwargs={"length": 9})
     assert ALARM not in capsys.readouterr().err
-    script.load("run", env_kwargs=change)
+    script.load("run", env_kwargs=change)  # The user has asked for this.
     assert ALARM in capsys.readouterr().err
+    monkeypatch.setattr(gym.registry["Windy-v0"], "kwargs", change)  # And not for this.
+    with pytest.raises(script.RunError, match=ALARM):
+        script.load("run")
 
 
-@each(ALL)
-def test_an_edited_policy_is_told_on_loading_and_on_resuming(script, monkeypatch, capsys):
+@having("make_agent")
+def test_an_edited_policy_is_refused_and_the_runs_own_script_is_named(script, monkeypatch):
     act = script.Agent.act
     with monkeypatch.context() as edit:
         edit.setattr(script.Agent, "act", lambda *arguments: act(*arguments) + 1)
         train(script, run_dir="run")
-    script.resume("run")  # It is finished, so the agent stays the edited script's.
-    capsys.readouterr()
-    script.load("run")
-    assert ALARM in capsys.readouterr().err
-    script.resume("run", total_timesteps=48)
-    assert ALARM in capsys.readouterr().err
+    [own], before = Path("run").glob("script-*.py"), Path("run/checkpoint.pt").read_bytes()
+    for call in script.load, script.evaluate, script.resume:
+        with pytest.raises(script.RunError, match=f"{ALARM}.*{own.name}"):
+            call("run")
+    assert Path("run/checkpoint.pt").read_bytes() == before
 
 
-def test_a_copy_is_judged_by_how_it_acts_and_the_run_keeps_its_text(capsys):
+def copy_of(name, text, monkeypatch):
+    Path(f"{name}.py").write_text(text, "utf-8")
+    spec = importlib.util.spec_from_file_location(name, f"{name}.py")
+    monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Taxi-v4", "MiniGrid-Empty-5x5-v0"])
+def test_a_copy_is_judged_by_how_it_acts_and_the_run_keeps_its_text(task, monkeypatch, command):
     stock = (ROOT / "ppo_discrete.py").read_text("utf-8")
     flipped = stock.replace("logits = self.actor(obs)", "logits = -self.actor(obs)")
-    for name, text in {"flipped": flipped, "reworded": stock + "# A remark.\n"}.items():
-        Path(f"{name}.py").write_text(text, "utf-8")
-        code, said = run_python(f"{name}.py", "--total-timesteps", 1024, "--run-dir", name)
-        assert code == 0, said
-        source = json.loads(Path(name, "result.json").read_text())["source"]
-        assert Path(name, f"script-{source}.py").read_text("utf-8") == text
-        ppo_discrete.load(name)
-        assert (ALARM in capsys.readouterr().err) == (name == "flipped")
+    settings = tiny(ppo_discrete, env_id=task, env_kwargs={"max_episode_steps": 5})
+    for name, text in {"reworded": stock + "# A remark.\n", "flipped": flipped}.items():
+        copy = copy_of(name, text, monkeypatch)
+        _, result = copy.train(copy.Args(**settings, run_dir=name))
+        own = Path(name, f"script-{result['source']}.py")
+        assert own.read_text("utf-8") == text
+        code, said = command(ppo_discrete, "--evaluate", name)
+        assert bool(code) == (own.name in said) == (name == "flipped"), said
+    assert command(copy_of("own", own.read_text("utf-8"), monkeypatch), "--evaluate", name)[0] == 0
 
 
 def test_the_copy_in_a_run_is_not_run_by_opening_the_run():
@@ -109,39 +125,43 @@ def test_another_member_of_a_team_raises_no_alarm(capsys):
     assert ALARM not in capsys.readouterr().err
 
 
-def test_the_probes_belong_to_the_saved_weights_when_an_update_is_cut_off(monkeypatch, capsys):
+def test_the_probes_belong_to_the_saved_weights_when_an_update_is_cut_off(monkeypatch):
     def spoil(agent, *_):
         with torch.no_grad():
             agent.actor[-1].bias += 1
         raise KeyboardInterrupt
 
+    agent, _ = train_windy(ppo_continuous)
     monkeypatch.setattr(ppo_continuous, "update", spoil)
     with pytest.raises(KeyboardInterrupt):
-        train_windy(ppo_continuous)
-    ppo_continuous.load("run")
-    assert "probes" in saved("run") and ALARM not in capsys.readouterr().err
+        ppo_continuous.resume("run", total_timesteps=64)
+    assert same_state(ppo_continuous.load("run").state_dict(), agent.state_dict())
 
 
-@having("_Batched")
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_users_own_normaliser_is_pointed_out(script, workers, capsys):
-    def make():
-        env = gym.make("CartPole-v1" if script is ppo_discrete else "Pendulum-v1")
-        return gym.wrappers.NormalizeObservation(env)
-
-    args = script.Args(**tiny(script, workers=workers))
-    agent = script.Agent(make(), args)
-    envs = script.vectorise(make, agent, args, spread=script.Workers)
-    next(script.learn(agent, envs, args))
-    envs.close()
-    assert capsys.readouterr().out.count("statistics are not saved") == 1
+class Whiten(gym.wrappers.NormalizeObservation):
+    pass
 
 
-def test_an_episode_that_evaluation_cuts_is_told_and_the_remedy_works(capsys):
-    train_windy(ppo_continuous, {"length": 10_020})
-    assert ppo_continuous.evaluate("run", 1) == [-10_000]
-    assert "Cut at 10,000 steps" in capsys.readouterr().out
-    assert ppo_continuous.evaluate("run", 1, env_kwargs={"max_episode_steps": 20_000}) == [-10_020]
+class WhitenAll(gym.wrappers.vector.NormalizeObservation):
+    pass
+
+
+@having("make_agent", among=VECTOR)
+def test_the_users_own_normaliser_is_refused(script, monkeypatch):
+    actions = "discrete" if script is ppo_discrete else "box"
+    for wrap in gym.wrappers.NormalizeObservation, Whiten, lambda x: gym.Wrapper(Whiten(x)):
+        own = register(monkeypatch, lambda wrap=wrap: wrap(Probe(actions=actions)))
+        with pytest.raises(script.RunError, match="statistics are not saved"):
+            train(script, **own)
+    assert not Path("runs").exists()
+
+
+def test_a_long_episode_is_evaluated_to_its_end(monkeypatch, capsys):
+    train_windy(ppo_continuous, {"length": 17_520})
+    monkeypatch.setattr(ppo_continuous.Agent, "act", lambda *_: 0)  # It is most of the time.
+    monkeypatch.setattr(ppo_continuous, "acts_as_before", lambda *_: True)
+    assert ppo_continuous.evaluate("run", 1) == [-17_520]
+    assert ppo_continuous.evaluate("run", 1, env_kwargs={"max_episode_steps": 20}) == [-20]
     assert "Cut at" not in capsys.readouterr().out
 
 
@@ -152,3 +172,80 @@ def test_the_last_tenth_describes_the_end_of_the_run(script):
     assert result["reward_last_tenth"] == 4 * np.mean(range(145, 161))
     assert result["reward_100"] == 4 * np.mean(range(1, 161))
     assert script.resume("run")[1]["reward_last_tenth"] == result["reward_last_tenth"]
+
+
+@pytest.mark.parametrize(
+    ("script", "actions"),
+    [
+        (ppo_continuous, gym.spaces.Box(295, 305, (1,))),
+        (ppo_discrete, gym.spaces.Discrete(3, start=100)),
+    ],
+    ids=["kelvins", "offset"],
+)
+def test_an_edit_is_noticed_where_actions_lie_far_from_0(script, actions, monkeypatch):
+    def make():
+        env = Windy()
+        env.action_space = actions
+        return env
+
+    train(script, **register(monkeypatch, make), run_dir="run", learning_rate=0.01)
+    policy = script.Agent.policy
+
+    def flipped(agent, *arguments):
+        with agent.actor.register_forward_hook(lambda *x: -x[-1]):
+            return policy(agent, *arguments)
+
+    monkeypatch.setattr(script.Agent, "policy", flipped)
+    with pytest.raises(script.RunError, match=ALARM):
+        script.load("run")
+
+
+def test_networks_of_another_shape_name_the_runs_own_script(monkeypatch):
+    mlp = ppo_discrete.mlp
+    with monkeypatch.context() as edit:
+        edit.setattr(ppo_discrete, "mlp", lambda a, b, *x, **y: mlp(a, b + 1, *x, **y))
+        _, result = train(ppo_discrete, run_dir="run")
+    with pytest.raises(ppo_discrete.RunError, match=f"script-{result['source']}.py"):
+        ppo_discrete.load("run")
+
+
+@having("make_agent", among=VECTOR)
+def test_another_task_may_go_on_with_its_own_options(script, monkeypatch, capsys):
+    train_windy(script, {"length": 7})
+    actions = "discrete" if script is ppo_discrete else "box"
+    own = register(monkeypatch, lambda: Windy(actions, sort=True, reach=3.0))
+    assert script.evaluate("run", 1, env_id=own["env_id"]) == [-4]
+    assert ALARM in capsys.readouterr().err
+    agent = script.load("run", env_id=own["env_id"])
+    *_, last = script.learn(agent, script.make_envs(agent, agent.args), agent.args)
+    assert last.steps == 32
+
+
+@having("make_agent", among=VECTOR)
+@pytest.mark.parametrize("kind", [gym.wrappers.vector.NormalizeObservation, WhitenAll])
+def test_a_batched_simulators_normaliser_is_refused(script, kind, monkeypatch):
+    def make(num_envs):
+        envs = Counters(num_envs, "discrete" if script is ppo_discrete else "box")
+        return gym.vector.VectorWrapper(kind(envs))
+
+    with pytest.raises(script.RunError, match="statistics are not saved"):
+        train(script, **register(monkeypatch, vector_entry_point=make))
+
+
+def test_a_run_that_was_trained_with_such_a_normaliser_still_opens(monkeypatch, capsys):
+    train(ppo_continuous, **register(monkeypatch, Probe), run_dir="run")
+    register(monkeypatch, lambda: Whiten(Probe()))
+    assert len(ppo_continuous.evaluate("run", 1)) == 1
+    assert "statistics are not saved" in capsys.readouterr().out
+
+
+def test_a_task_with_other_names_for_its_observations_may_go_on(monkeypatch, capsys):
+    train_windy(ppo_continuous)
+    space = gym.spaces.Dict(gust=gym.spaces.Box(-1, 1, (1,)), goal=gym.spaces.Box(-1, 1, (1,)))
+
+    def renamed(obs):
+        return {"gust": obs["wind"], "goal": obs["target"]}
+
+    own = register(monkeypatch, lambda: gym.wrappers.TransformObservation(Windy(), renamed, space))
+    assert ppo_continuous.evaluate("run", 1, **own) == [-4]
+    assert ALARM in capsys.readouterr().err

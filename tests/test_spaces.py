@@ -10,7 +10,7 @@ import dice_ppo
 import dice_sac
 import ppo_continuous
 import ppo_discrete
-from helpers import BOX, each, having, near, tiny, train
+from helpers import BOX, each, having, near, train
 from toy_envs import SPACES, received
 
 DISCRETE = [ppo_discrete, dice_ppo]
@@ -34,20 +34,20 @@ def train_and_play(script, **kwargs):
     return agent
 
 
-@having("_flatten")
+@having("flatten")
 @pytest.mark.parametrize(("name", "size"), FEATURES.items())
 def test_observations(script, name, size):
-    assert train_and_play(script, observations=name).features.size == size
+    assert len(train_and_play(script, observations=name).normaliser.mean) == size
 
 
-@having("_flatten")
+@having("flatten")
 @pytest.mark.parametrize("name", ["sequence", "graph"])
 def test_observations_of_no_fixed_size_are_refused(script, name):
-    with pytest.raises(script.RunError, match=f"{name.title()}.*Wrap the environment"):
+    with pytest.raises(ValueError, match=f"{name.title()}|flattened"):
         train(script, kwargs={"observations": name})
 
 
-@having("step_envs")
+@having("FlatEnv")
 def test_array_rewards_integer_flags_and_changing_infos(script):
     train_and_play(script, awkward=True)
     assert len(received) == 32 + 20
@@ -59,11 +59,11 @@ def test_array_rewards_integer_flags_and_changing_infos(script):
     [("FrozenLake-v1", 16), ("Blackjack-v1", 45), ("MiniGrid-Empty-5x5-v0", 980)],
 )
 def test_real_environments_without_box_observations(script, env_id, size):
-    agent, result = train(script, env_id=env_id, env_kwargs={})
-    assert agent.features.size == size
+    agent, result = train(script, env_id=env_id, env_kwargs={"max_episode_steps": 10})
+    assert len(agent.normaliser.mean) == size
     assert len(script.evaluate(result["run_dir"], episodes=1)) == 1
     if env_id == "Blackjack-v1":
-        assert agent.features((14, 10, 0)).nonzero()[0].tolist() == [14, 42, 43]
+        assert script.flatten(agent.space, (14, 10, 0)).nonzero()[0].tolist() == [14, 42, 43]
 
 
 def test_minigrid_features_equal_minigrids_own_one_hot():
@@ -73,9 +73,7 @@ def test_minigrid_features_equal_minigrids_own_one_hot():
     obs, _ = env.reset(seed=0)
     expected = OneHotPartialObsWrapper(env).observation(obs)["image"].reshape(49, 20)
     parts = np.split(expected, [11, 17], axis=1)
-    assert (
-        ppo_discrete.features_of(env.observation_space)(obs) == np.concatenate(parts, None)
-    ).all()
+    assert (ppo_discrete.flatten(env.observation_space, obs) == np.concatenate(parts, None)).all()
 
 
 @each(DISCRETE)
@@ -136,7 +134,7 @@ def test_a_mask_of_the_wrong_size_is_refused():
         train(ppo_discrete, kwargs={"mask": [1, 1, 1]})
 
 
-@each(BOX)
+@each([ppo_continuous, dice_ppo, dice_sac])
 @pytest.mark.parametrize(
     "name", ["lopsided", "float64", "float16", "matrix", "scalar", "integer", "pinned"]
 )
@@ -147,13 +145,14 @@ def test_box_actions(script, name):
 
 @each(BOX)
 @pytest.mark.parametrize("name", ["unbounded", "positive", "largest"])
-def test_unbounded_actions(script, name):
+def test_unbounded_actions(script, name, capsys):
     if script is dice_sac:
         with pytest.raises(script.RunError, match="finite bounds"):
             train(script, kwargs={"actions": name})
     else:
         train_and_play(script, actions=name)
         assert 0.1 < np.abs(received).max() < 10
+        assert "not scaled" in capsys.readouterr().out
 
 
 def test_rescaling_worked_values():
@@ -179,12 +178,12 @@ def test_the_temperature_does_not_depend_on_the_bounds():
     ("script", "name", "remedy"),
     [
         (ppo_discrete, "box", "ppo_continuous.py"),
-        (ppo_discrete, "dict", "Wrap"),
-        (ppo_continuous, "nested", "Wrap"),
+        (ppo_discrete, "dict", "wrap"),
+        (ppo_continuous, "nested", "wrap"),
         (dice_sac, "discrete", "ppo_discrete.py"),
         *((script, "multi", "ppo_discrete.py") for script in BOX),
     ],
 )
 def test_other_action_spaces_are_refused(script, name, remedy):
-    with pytest.raises(script.RunError, match=f"does not take .*{remedy}"):
-        script.train(script.Args(**tiny(script, kwargs={"actions": name})))
+    with pytest.raises(script.RunError, match=f"takes no actions in .*{remedy}"):
+        train(script, kwargs={"actions": name})

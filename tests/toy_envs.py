@@ -310,3 +310,10 @@ for env in Cue, Gated, Doomed:
     gym.register(f"{env.__name__}-v0", env, max_episode_steps=100)
 for env in Counter, Probe, Shifted, Careless, Faulty, Target:
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+
+
+def register(monkeypatch, make=None, **options):
+    """Give a factory an id for the length of a test. It returns the settings that name it."""
+    spec = gym.envs.registration.EnvSpec("Own-v0", make, **options)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    return {"env_id": spec.id, "env_kwargs": {}}
