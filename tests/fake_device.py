@@ -22,6 +22,9 @@ class Remote(torch.Tensor):
         tensor.local = local
         return tensor
 
+    def __reduce_ex__(self, protocol):  # A real device's tensors are saved as plain ones too.
+        return self.local.__reduce_ex__(protocol)
+
     def __tensor_flatten__(self):  # This lets Module.to swap its parameters for these.
         return ["local"], None
 

@@ -2,6 +2,7 @@
 
 import csv
 
+import ale_py.roms
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,17 +11,19 @@ from PIL import Image
 
 import ppo_b_atari
 from helpers import ROOT, curve, near, tiny, train
-from ppo_b_atari import Agent, Args, collect, make_env, make_games
+from ppo_b_atari import Agent, Args, Simulator, collect, make_env, make_games
 
 with (ROOT / "benchmarks/published/ppo-b-atari.csv").open() as file:
     GAMES = [row["game"] for row in csv.DictReader(line for line in file if line[0] != "#")]
+SMALL = {"img_height": 36, "img_width": 36}  # Quicker, where the picture does not matter.
 
 
-class ThreeLives:
+class ThreeLives(gym.vector.VectorEnv):
     """Stands in for one of ale-py's games. Each step pays (10, 20, then 5) and costs a life."""
 
     single_observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     single_action_space = gym.spaces.Discrete(2)
+    num_envs, from_make_games = 1, True
 
     def __init__(self, limit=None, loses_lives=True):
         self.limit, self.loses_lives = limit, loses_lives
@@ -42,9 +45,6 @@ class ThreeLives:
             info["final_obs"] = final_obs
         return obs, score, terminated, truncated, info
 
-    def close(self, **options):
-        pass
-
 
 def play(monkeypatch, updates, steps, **game):
     """Train with V = 10 * (pixel + 1), and give the value targets."""
@@ -59,6 +59,15 @@ def play(monkeypatch, updates, steps, **game):
     sizes = {"num_envs": 1, "num_steps": steps, "total_timesteps": steps}
     train(ppo_b_atari, run_dir="run", gamma=0.5, gae_lambda=1, **sizes)
     return calls[0]["batch"]
+
+
+def test_games_from_elsewhere_are_refused():
+    """Gymnasium's own clip the score, and spend a step on each restart."""
+    args = Args(**tiny(ppo_b_atari, env_id="ALE/SpaceInvaders-v5"))
+    agent = Agent(make_env(args), args)
+    for envs in gym.make_vec(args.env_id, 2), make_games(args, 3):
+        with pytest.raises(ppo_b_atari.RunError, match="make_games"):
+            next(ppo_b_atari.learn(agent, envs, args))
 
 
 def test_learns_from_lives_and_clipped_rewards_but_reports_games(monkeypatch, updates):
@@ -76,18 +85,16 @@ def test_a_time_limit_bootstraps_and_restarts_the_score(monkeypatch, updates):
 
 
 def test_real_lives_in_breakout():
-    args = Args(**tiny(ppo_b_atari, env_id="ALE/Breakout-v5"))
-    envs = make_games(args, 1)
-    obs, info = envs.reset(seed=0)
-    rollout, *_ = collect(Agent(make_env(args), args), envs, obs, info["lives"], 400)
+    args = Args(**tiny(ppo_b_atari, env_id="ALE/Breakout-v5", num_envs=1, env_kwargs=SMALL))
+    rollout = collect(Agent(make_env(args), args), Simulator(make_games(args, 1), args, 0), 400)
     first_game = int(rollout.game_over.int().argmax()) + 1
     assert rollout.died[:first_game].sum() == 5
 
 
 def test_evaluation_ends_when_the_agent_never_fires(monkeypatch):
     limit = {"max_num_frames_per_episode": 4000}  # The default of 108,000 only takes longer.
-    train(ppo_b_atari, env_id="ALE/Breakout-v5", env_kwargs=limit, run_dir="run")
     monkeypatch.setattr(Agent, "act", lambda *_: 0)
+    train(ppo_b_atari, env_id="ALE/Breakout-v5", env_kwargs=limit | SMALL, run_dir="run")
     assert ppo_b_atari.evaluate("run", episodes=1)[0] < 5
 
 
@@ -105,19 +112,21 @@ def test_four_frames_a_step_and_sticky_actions_only_on_request(env_id):
     assert (last_frames(0) != last_frames(1)).any()
 
 
-def test_the_papers_49_games_start_and_step():
+def test_the_papers_49_games_are_installed_and_a_few_of_them_step():
     assert len(GAMES) == 49
     for game in GAMES:
+        assert ale_py.roms.get_rom_path(gym.spec(f"ALE/{game}-v5").kwargs["game"]).exists()
+    for game in GAMES[::12]:  # Each takes the emulator a while to load.
         env = make_env(Args(env_id=f"ALE/{game}-v5"))
         env.reset(seed=0)
         assert env.step(0)[0].shape == (4, 84, 84), game
 
 
 def test_frames_are_stored_as_bytes_and_scaled_once():
-    args = Args(**tiny(ppo_b_atari, precision="float32"))
-    agent, envs = Agent(make_env(args), args), make_games(args, 8)
-    obs, info = envs.reset(seed=0)
-    rollout, *_ = collect(agent, envs, obs, info["lives"], 128)
+    args = Args(**tiny(ppo_b_atari, precision="float32", num_envs=8))
+    agent, simulator = Agent(make_env(args), args), Simulator(make_games(args, 8), args, 0)
+    obs = simulator.obs.copy()
+    rollout = collect(agent, simulator, 128)
     assert (rollout.obs.dtype, rollout.obs.nbytes) == (torch.uint8, 28_901_376)
     assert (rollout.obs[0].permute(0, 3, 1, 2).numpy() == obs).all()
     inputs = []
@@ -139,18 +148,19 @@ def test_the_motion_gain_amplifies_what_moves_and_is_saved_with_the_agent():
 
 
 def test_a_rollout_in_bfloat16_is_played_by_the_latest_weights():
-    args = Args(**tiny(ppo_b_atari, precision="bfloat16"))
-    agent, envs = Agent(make_env(args), args), make_games(args, 1)
-    obs, info = envs.reset(seed=0)
-    before = collect(agent, envs, obs, info["lives"], 2)[0].value[0]
+    args = Args(**tiny(ppo_b_atari, precision="bfloat16", num_envs=1))
+    agent = Agent(make_env(args), args)
+    before = collect(agent, Simulator(ThreeLives(), args, 0), 2).value[1]
     with torch.no_grad():
         agent.trunk[-2].weight *= 2  # The biases are 0, so this doubles the value.
-    assert near(collect(agent, envs, obs, info["lives"], 2)[0].value[0], (2 * before).tolist())
+    assert (
+        before != 0 and collect(agent, Simulator(ThreeLives(), args, 0), 2).value[1] == 2 * before
+    )
 
 
 def test_the_video_shows_the_very_game_that_the_agent_sees():
     args = Args(sticky_actions=0.25, env_kwargs={"img_height": 210, "img_width": 160})
-    env = make_env(args, render_mode="rgb_array")
+    env = make_env(args, render=True)
     env.reset(seed=3)
     for action in np.random.default_rng(0).integers(6, size=200):
         obs, *_ = env.step(action)
@@ -159,7 +169,7 @@ def test_the_video_shows_the_very_game_that_the_agent_sees():
 
 
 def test_the_video_is_in_colour():
-    train(ppo_b_atari, run_dir="run", env_kwargs={"max_num_frames_per_episode": 200})
+    train(ppo_b_atari, run_dir="run", env_kwargs=SMALL | {"max_num_frames_per_episode": 100})
     ppo_b_atari.evaluate("run", episodes=1, video="a.gif")
     with Image.open("a.gif") as gif:
         gif.seek(gif.n_frames - 1)
@@ -171,5 +181,5 @@ def test_the_video_is_in_colour():
     "kwargs", [{"episodic_life": True}, {"grayscale": False}, {"stack_num": "x"}]
 )
 def test_options_that_would_corrupt_training_are_refused(kwargs):
-    with pytest.raises(ppo_b_atari.RunError, match="--env-kwargs"):
+    with pytest.raises((ppo_b_atari.RunError, TypeError), match=next(iter(kwargs))):
         train(ppo_b_atari, env_kwargs=kwargs)

@@ -7,19 +7,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Categorical, kl_divergence
 
 import ppo_b_atari
 import ppo_b_mujoco
 from helpers import curve, each, near, t, train
-from ppo_b_mujoco import Gaussian, barrier_distance, barrier_objective, root_distance
+from ppo_b_mujoco import barrier_distance, barrier_objective, gaussian, root_distance
 
 BOTH = [ppo_b_mujoco, ppo_b_atari]
+SMALL = {"img_height": 36, "img_width": 36}
 BARRIERS = ["barrier", "kl-barrier", "ratio-barrier"]
 
 
 def distance_of(objective, old, new, action):
-    batch = ppo_b_mujoco.Batch(None, action, *old, old.log_prob(action), None, None, None)
-    return barrier_distance(new, new.log_prob(action), batch, objective)
+    batch = ppo_b_mujoco.Batch(
+        None, action, old.mean, old.stddev, old.log_prob(action), None, None, None
+    )
+    return barrier_distance(new, batch, objective)
 
 
 @each(BOTH)
@@ -38,7 +42,7 @@ def test_past_the_wall_the_logarithm_follows_its_tangent():
 
 
 def test_the_three_distances():
-    old, new, action = Gaussian(t(0), t(0)), Gaussian(t(0), t(0.25).log()), t(0)
+    old, new, action = gaussian(t(0), t(1)), gaussian(t(0), t(0.25)), t(0)
     density = 1 / math.sqrt(2 * math.pi)  # The new policy's is four times this.
     assert near(distance_of("barrier", old, new, action), [density])
     assert near(distance_of("ratio-barrier", old, new, action), [1])
@@ -48,9 +52,9 @@ def test_the_three_distances():
 
 @pytest.mark.parametrize("objective", BARRIERS)
 def test_no_gradient_at_the_old_policy(objective):
-    old = Gaussian(torch.randn(8, 3), torch.randn(8, 3))
-    new = Gaussian(*(x.clone().requires_grad_() for x in old))
-    distance = distance_of(objective, old, new, old.sample())
+    old = gaussian(torch.randn(8, 3), torch.randn(8, 3).exp())
+    new = [x.clone().requires_grad_() for x in (old.mean, old.stddev)]
+    distance = distance_of(objective, old, gaussian(*new), old.sample())
     barrier = barrier_objective(t(0), t(0), distance, 1, 0.5).sum()
     assert all(near(grad, [0] * 24) for grad in torch.autograd.grad(barrier, new))
 
@@ -73,9 +77,9 @@ def test_finite_everywhere_and_pointing_back_from_the_wall(new, old, adv):
 @pytest.mark.parametrize("dimensions", [1, 17])
 @pytest.mark.parametrize("stds_away", [4, 1000])
 def test_narrow_gaussians_are_pulled_back(objective, log_std, dimensions, stds_away):
-    old = Gaussian(torch.zeros(dimensions), torch.full((dimensions,), float(log_std)))
-    mean = (stds_away * old.log_std.exp()).requires_grad_()
-    distance = distance_of(objective, old, Gaussian(mean, old.log_std), old.mean)
+    old = gaussian(torch.zeros(dimensions), torch.full((dimensions,), math.exp(log_std)))
+    mean = (stds_away * old.stddev).requires_grad_()
+    distance = distance_of(objective, old, gaussian(mean, old.stddev), old.mean)
     barrier = barrier_objective(t(0), t(0), distance, 1, 0.5)
     (grad,) = torch.autograd.grad(barrier, mean)
     assert distance > 0.5
@@ -93,6 +97,8 @@ def test_the_barrier_holds_the_policy_nearer_than_no_barrier(script, objective):
         settings = {"objective": objective, "barrier_mu": mu, "learning_rate": rate}
         if script is ppo_b_mujoco:
             settings["init_log_std"] = -2  # Equation 15 grips only where densities are large.
+        else:
+            settings["env_kwargs"] = SMALL
         _, result = train(script, total_timesteps=16, update_epochs=30, vf_coef=0, **settings)
         for tag in "slack_min", "slack_mean", "outside_barrier":
             assert len(curve(result["run_dir"], f"losses/{tag}")) == 1
@@ -101,22 +107,27 @@ def test_the_barrier_holds_the_policy_nearer_than_no_barrier(script, objective):
     assert kl(mu=1) < 0.7 * kl(mu=0)
 
 
-def test_slack_statistics():
-    numbers = ppo_b_mujoco.slack_statistics(t(0.5, 0.3, 0, -0.4))
-    assert near(torch.stack(list(numbers.values())), [-0.4, 0.1, 0.5])
+@each(BOTH)
+def test_slack_statistics(script, monkeypatch):
+    distance = t(0, 0.2, 0.5, 0.9).repeat(4)
+    monkeypatch.setattr(script, "root_distance", lambda *_: distance)
+    _, result = train(script, total_timesteps=16, update_epochs=1)
+    for tag, value in ("slack_min", -0.4), ("slack_mean", 0.1), ("outside_barrier", 0.5):
+        assert curve(result["run_dir"], f"losses/{tag}") == [(16, pytest.approx(value))]
 
 
 def test_atari_objectives_and_what_each_anneals(updates):
     calls = updates(ppo_b_atari)
-    train(ppo_b_atari, learning_rate=0.001)
+    train(ppo_b_atari, learning_rate=0.001, env_kwargs=SMALL)
     assert [float(call["alpha"]) for call in calls] == [1, 1, 0.5, 0.5]
+    assert [call["adam"].lr for call in calls] == pytest.approx([1e-3, 1e-3, 5e-4, 5e-4])
     agent, _, batch, _, _, args = calls[1].values()
-    policy, old = agent(batch.obs)[0], ppo_b_atari.Categorical(batch.old_logits)
+    policy, old = agent(batch.obs)[0], Categorical(logits=batch.old_logits)
     new_p, old_p = policy.log_prob(batch.action).exp(), batch.old_log_prob.exp()
     gain, entropy = new_p / old_p * batch.adv, policy.entropy().mean()
     expected = {
         "barrier": (gain + (0.5 - (new_p.sqrt() - old_p.sqrt()) ** 2).log(), 0.001),
-        "kl-barrier": (gain + (0.5 - policy.kl(old)).log(), 0.001),
+        "kl-barrier": (gain + (0.5 - kl_divergence(policy, old)).log(), 0.001),
         "clip": (gain.minimum((new_p / old_p).clamp(0.99, 1.01) * batch.adv), 0.01),
     }
     for name, (objective, ent_coef) in expected.items():

@@ -7,9 +7,10 @@ import torch
 
 import dice_sac
 import ppo_b_atari
+import ppo_b_mujoco
+import ppo_continuous
 import ppo_discrete
-from benchmarks.studies import flags
-from helpers import ALL, each, run_python, same_state, saved, tiny, train
+from helpers import ALL, ROOT, each, having, run_python, same_state, saved, tiny, train
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,7 +23,7 @@ def assert_close(agent, other):
     torch.testing.assert_close(agent.state_dict(), other.state_dict(), atol=2e-5, rtol=1e-3)
 
 
-@each(ALL)
+@having("update")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_compiled_equals_eager_and_compiles_once(script, device, capsys):
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -32,19 +33,32 @@ def test_compiled_equals_eager_and_compiles_once(script, device, capsys):
     assert_close(compiled, train(script, device=device, **exact(script))[0])
 
 
-@pytest.mark.parametrize("compiler", ["/bin/false", "/no/such/compiler"])
-def test_a_compiler_that_fails_or_is_missing_costs_one_line(compiler):
-    variables = {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
-    words = flags(tiny(ppo_discrete, compile=True, run_dir="run"))
-    code, output = run_python(ppo_discrete.__file__, *words, env=variables)
+def test_a_missing_compiler_costs_one_line():
+    variables = {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("new").absolute())}
+    settings = tiny(ppo_discrete, compile=True, run_dir="run")
+    program = f"import sys; sys.path.append({str(ROOT)!r}); from ppo_discrete import Args, train\n"
+    code, output = run_python("-c", f"{program}train(Args(**{settings}))", env=variables)
     assert code == 0 and output.count("running uncompiled") == 1, output
-    assert "Traceback" not in output
+    assert "Traceback" not in output and len(output.splitlines()) < 10, output
     assert same_state(saved("run")["state"]["agent"], train(ppo_discrete)[0].state_dict())
+
+
+@each([ppo_discrete, ppo_continuous, ppo_b_mujoco])
+def test_the_update_is_one_graph_that_is_traced_once(script, monkeypatch, capsys):
+    """Tracing finds breaks and recompiles, and costs far less than generating code."""
+    graphs, compile = [], torch.compile
+
+    def trace(function, options, **rest):
+        return compile(function, backend=lambda graph, _: graphs.append(graph) or graph, **rest)
+
+    monkeypatch.setattr(torch, "compile", trace)
+    train(script, compile=True, **exact(script))
+    assert len(graphs) == 1 and "uncompiled" not in capsys.readouterr().out
 
 
 @needs_gpu
 @each(ALL)
 def test_an_agent_from_the_gpu_acts_the_same_on_the_cpu(script):
     agent, result = train(script, device="cuda")
-    obs, _ = script.make_env(script.read_checkpoint(result["run_dir"])[0]).reset(seed=0)
+    obs, _ = script.make_env(agent.args).reset(seed=0)
     assert script.load(result["run_dir"]).act(obs) == pytest.approx(agent.act(obs), abs=1e-4)

@@ -1,41 +1,24 @@
 """What lets the defaults learn a task of any scale: each piece, with worked values."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import ppo_continuous
 import ppo_discrete
-from helpers import BOX, ON_POLICY, VECTOR, each, near, t, tiny, train
-
-
-@each(ON_POLICY)
-def test_rewards_that_come_only_at_the_end_stay_apart(script):
-    reward, ended = torch.zeros(400, 2), torch.zeros(400, 2, dtype=torch.bool)
-    reward[-1], ended[-1] = t(100, 80), True
-    high, low = script.RewardScaler(2, 0.99, script.Args().reward_clip)(reward, ended)[-1]
-    assert high / low == pytest.approx(1.25) and low > 10
-    assert near(script.RewardScaler(2, 0.99, clip=10)(reward, ended)[-1], [10, 10])
-
-
-@each(VECTOR)
-def test_a_feature_that_never_varied_is_not_magnified(script):
-    seen = t([24, 1], [24, 5])
-    for constant_var, expected in (script.Args().constant_var, 0.01), (0, 10):
-        normaliser = script.Normaliser(2, True, constant_var)
-        normaliser.observe(seen)
-        assert near(normaliser(t(24.01, 7)), [expected, 2], 1e-4)
+from helpers import BOX, ON_POLICY, curve, each, near, t, tiny, train
 
 
 def test_noise_that_lingers_keeps_its_spread():
-    assert near(ppo_continuous._linger(t(1, 0), t(0, 1), 0.8), [0.8, 0.6])
-    assert near(ppo_continuous._linger(None, t(3), 0.8), [3])
+    assert near(ppo_continuous.linger(t(1, 0), t(0, 1), 0.8), [0.8, 0.6])
+    assert near(ppo_continuous.linger(None, t(3), 0.8), [3])
 
 
 def test_noise_lingers_less_with_more_actions_and_is_fresh_after_twenty_rollouts(monkeypatch):
     memories, collect = [], ppo_continuous.collect
-    monkeypatch.setattr(ppo_continuous, "collect", lambda *x: memories.append(x[4]) or collect(*x))
+    monkeypatch.setattr(ppo_continuous, "collect", lambda *x: memories.append(x[3]) or collect(*x))
     train(ppo_continuous, kwargs={"actions": "lopsided"}, total_timesteps=22 * 16)
     assert memories == pytest.approx([0.4 * max(1 - i / 20, 0) for i in range(22)])
 
@@ -45,7 +28,8 @@ def test_the_actions_of_a_rollout_are_as_alike_as_the_memory_says(memory):
     args = ppo_continuous.Args(**tiny(ppo_continuous))
     agent = ppo_continuous.Agent(ppo_continuous.make_env(args), args)
     envs = ppo_continuous.vectorise(lambda: ppo_continuous.make_env(args), agent, args)
-    action = ppo_continuous.collect(agent, envs, envs.reset(seed=0)[0], 1000, memory)[0].action
+    simulator = ppo_continuous.Simulator(envs, agent, args, 0)
+    action = ppo_continuous.collect(agent, simulator, 1000, memory).action
     pairs = torch.stack([action[1:].flatten(), action[:-1].flatten()])
     assert pairs.corrcoef()[0, 1].item() == pytest.approx(memory, abs=0.06)
     assert action.std().item() == pytest.approx(1.3, abs=0.1)
@@ -56,15 +40,23 @@ def test_the_actions_of_a_rollout_are_as_alike_as_the_memory_says(memory):
 )
 def test_a_short_run_takes_larger_steps_unless_told_otherwise(rollouts, rate):
     size = {"total_timesteps": rollouts * 1024}
-    assert ppo_continuous.Args(**size).learning_rate == pytest.approx(rate, abs=5e-6)
-    assert ppo_continuous.Args(**size, learning_rate=0.1).learning_rate == 0.1
+    assert ppo_continuous.Args(**size).first_lr == pytest.approx(rate, abs=5e-6)
+    assert ppo_continuous.Args(**size, learning_rate=0.1).first_lr == 0.1
 
 
-def test_a_run_that_is_extended_keeps_its_step_size(command):
-    _, first = train(ppo_continuous, run_dir="run")
+def test_settings_that_get_a_new_budget_get_its_step_size():
+    short = replace(ppo_continuous.Args(), total_timesteps=2e4)
+    assert short.first_lr == 0.0029
+    assert replace(short, total_timesteps=1e6).first_lr == 0.0004
+
+
+@pytest.mark.parametrize(("given", "rate"), [(None, 0.00283), (0.01, 0.01)])
+def test_a_run_that_is_extended_steps_as_a_fresh_run_with_that_budget(given, rate, command):
+    train(ppo_continuous, run_dir="run", learning_rate=given)
     assert command(ppo_continuous, "--resume", "run", "--total-timesteps", 16 * 20)[0] == 0
-    args, _ = ppo_continuous.read_checkpoint("run")
-    assert args.learning_rate == first["settings"]["learning_rate"]
+    rates = [x for _, x in curve("run", "charts/learning_rate")]
+    assert rates[0] == pytest.approx(given or 0.00316)
+    assert rates[2:] == pytest.approx([rate * (1 - i / 20) for i in range(2, 20)])
 
 
 def test_the_discrete_critic_takes_larger_steps_than_the_actor(updates):

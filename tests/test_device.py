@@ -38,8 +38,9 @@ def test_train_act_resume_and_load(script, device, monkeypatch):
     train(script, device="meta", run_dir="run", **exact)
     agent, result = script.resume("run", total_timesteps=48)
     assert result["steps"] == 48 and set(reads) == {0} and device.reads > 0
-    assert {x.device for x in agent.state_dict().values()} == {DEVICE}
-    obs, _ = script.make_env(script.read_checkpoint("run")[0]).reset(seed=0)
+    for name, x in agent.state_dict().items():  # The normaliser needs float64, and so the CPU.
+        assert x.is_cpu if name.startswith("normaliser") else x.device == DEVICE
+    obs, _ = script.make_env(agent.args).reset(seed=0)
     assert script.load("run").act(obs) == pytest.approx(agent.act(obs), abs=1e-5)
 
 

@@ -12,17 +12,19 @@ import dice_sac
 import ppo_b_atari
 import ppo_continuous
 import ppo_discrete
-from helpers import ALL, ROOT, VECTOR, curve, each, having, tiny, train
+from helpers import ALL, ROOT, VECTOR, curve, each, having, same_state, tiny, train
 
 
-def start(script, *args, wrap=lambda env: env, **changes):
+def start(script, *args, **changes):
     """An agent, its environments, and settings that give two yields."""
     steps = {"total_timesteps": 202, "learning_starts": 196} if script is dice_sac else {}
+    if script is ppo_b_atari:
+        steps = {"env_kwargs": {"img_height": 36, "img_width": 36}}
     args = script.Args(**tiny(script, *args, **steps | changes))
     agent = script.Agent(script.make_env(args), args)
     if script is ppo_b_atari:
         return agent, script.make_games(args, args.num_envs), args
-    return agent, script.vectorise(lambda: wrap(script.make_env(args)), agent, args), args
+    return agent, script.vectorise(lambda: script.make_env(args), agent, args), args
 
 
 @each(ALL)
@@ -44,19 +46,29 @@ def test_weights_that_the_optimiser_would_miss_are_refused(script, edit):
         agent.actor = deepcopy(agent.actor)
     else:
         agent.actor.requires_grad_(edit == "unfreeze")
-    with pytest.raises(script.RunError, match=r"actor\..*learn anew"):
+    with pytest.raises(script.RunError, match="learn anew"):
         next(run)
 
 
-def test_edits_that_need_no_new_optimiser_go_on(capsys):
+def test_edits_that_need_no_new_optimiser_go_on():
     agent, envs, args = start(ppo_continuous, total_timesteps=48)
     for _ in ppo_continuous.learn(agent, envs, args):
-        agent.opponent = deepcopy(agent.actor)
+        agent.opponent = deepcopy(agent.actor).requires_grad_(False)
         agent.actor[1] = torch.nn.ReLU()
         before = agent.log_std.data.fill_(-1).clone()
-    assert capsys.readouterr().out == "opponent is not trained until you call learn anew.\n"
     assert len(list(ppo_continuous.learn(agent, envs, args))) == 3
     assert not torch.equal(agent.log_std, before)
+
+
+def test_a_weight_that_is_added_is_refused_and_the_next_call_trains_it():
+    agent, envs, args = start(ppo_continuous)
+    run = ppo_continuous.learn(agent, envs, args)
+    next(run)
+    before = agent.actor.append(torch.nn.Linear(1, 1))[-1].weight.item()
+    with pytest.raises(ppo_continuous.RunError, match="learn anew"):
+        next(run)
+    list(ppo_continuous.learn(agent, envs, args))
+    assert agent.actor[-1].weight.item() != before
 
 
 @each(ALL)
@@ -99,28 +111,60 @@ def test_settings_are_checked_before_they_are_used(script):
     with pytest.raises(script.RunError, match="--learning-rate"):
         next(script.learn(agent, envs, script.replace(args, learning_rate="fast")))
     with pytest.raises(script.RunError, match="--activation"):
-        start(script, activation="gelu")
+        train(script, activation="gelu")
+
+
+@each(ALL)
+def test_settings_that_the_agent_was_not_built_with_are_refused(script):
+    others = {"hidden_size": 9, "norm_obs": False, "norm_critic": False, "motion_gain": 5}
+    others |= {"init_noise": 3, "init_log_std": -4, "init_alpha": 1, "precision": "float32"}
+    others |= {"activation": "tanh" if script is dice_sac else "relu", "num_agents": 1}
+    others |= {"action_masks": "info" if script is ppo_discrete else "none"}
+    others |= {"diversity_value_network": True}
+    agent, envs, args = start(script)
+    for name in others.keys() & vars(args).keys():
+        with pytest.raises(script.RunError, match=name):
+            next(script.learn(agent, envs, script.replace(args, **{name: others[name]})))
+
+
+def test_settings_that_the_agent_was_built_with_may_be_left_out():
+    agent, envs, _ = start(ppo_discrete, norm_obs=False, activation="relu")
+    args = ppo_discrete.Args(num_envs=2, num_steps=8, total_timesteps=16)
+    assert next(ppo_discrete.learn(agent, envs, args)).steps == 16
+    assert not agent.normaliser.enabled
+
+
+@each(ALL)
+def test_numpys_numbers_train_as_pythons_do(script):
+    settings = tiny(script, seed=3, gamma=0.5)
+    kinds = {int: np.int64, float: np.float32, bool: np.bool_}
+    numpys = {name: kinds[type(x)](x) for name, x in settings.items() if type(x) in kinds}
+    agent, result = script.train(script.Args(**settings | numpys))
+    assert same_state(agent.state_dict(), script.train(script.Args(**settings))[0].state_dict())
+    assert script.load(result["run_dir"]).args.seed == 3
 
 
 @each(VECTOR)
-def test_train_counts_each_step_once(script, monkeypatch):
-    counted, record = [], script.Scoreboard.record
-    monkeypatch.setattr(
-        script.Scoreboard, "record", lambda *x: counted.append(len(x[1])) or record(*x)
-    )
-    train(script)
-    assert sum(counted) == 32
+def test_train_counts_each_step_and_episode_once(script):
+    _, result = train(script, "Counter")
+    assert result["steps"] == 32
+    assert sum(agent["episodes"] for agent in result.get("agents", [result])) == 10
 
 
 @having("Run", among=VECTOR)
-def test_a_run_counts_and_checks_for_a_loop_of_the_callers_own(script):
-    agent, envs, args = start(script, run_dir="run")
-    reward, ended = torch.ones(2, 2), torch.tensor([[False, False], [True, False]])
-    with script.Run(args, None, "cpu") as run:
-        run.start(envs, script.Scoreboard(2), agent=agent)
-        for _ in range(2):
-            run.log(reward, ended, losses={})
-        agent.normaliser.var.fill_(np.inf)
-        with pytest.raises(script.RunError, match="NaN"):
-            run.log(reward, ended, losses={})
-    assert curve("run", "charts/episodic_return") == [(4, 2), (8, 2)]
+def test_a_run_logs_and_saves_for_a_loop_of_the_callers_own(script):
+    agent, envs, args = start(script, "Counter", run_dir="run")
+    training, checkpoint = script.Training(agent, args), {"counters": (0, 0.0, 0.0), "state": {}}
+    with script.Run(args, checkpoint, agent, training) as run:
+        run.log(progress := next(script.learn(agent, envs, args, training)))
+        result = run.save()
+    assert (result["steps"], result["finished"], result["reward_100"]) == (progress.steps, False, 3)
+    assert curve("run", "charts/episodic_return")[:2] == [(5, 3), (6, 3)]
+
+
+@each(ALL)
+def test_weights_that_are_not_finite_stop_the_run(script):
+    agent, envs, args = start(script)
+    next(getattr(agent, "critics" if script is dice_sac else "critic").parameters()).data *= np.nan
+    with pytest.raises(script.RunError, match="NaN"):
+        next(script.learn(agent, envs, args))

@@ -23,7 +23,9 @@ def test_epochs_stop_after_the_first_that_passes_max_kl(script, updates):
     assert len(calls) == 6
     obs = calls[0]["batch"].obs
     old, *later = (call["agent"].policy(obs) for call in calls)
-    drift = [old.kl(policy).mean().item() for policy in later]  # After epochs 1 to 5.
+    drift = [
+        torch.distributions.kl_divergence(old, policy).mean().item() for policy in later
+    ]  # After epochs 1 to 5.
     assert drift == sorted(drift)
     for max_kl, epochs in (drift[0] / 2, 1), ((drift[2] + drift[3]) / 2, 4), (1e9, 6):
         calls.clear()

@@ -49,25 +49,25 @@ def arguments(script, agent, args):
     obs, next_obs, reward = wave(1, 8, 2, 1), wave(2, 8, 2, 1), wave(3, 8, 2)
     terminated, ended, choice = wave(4, 8, 2) > 0.8, wave(4, 8, 2) > 0.4, (wave(5, 8, 2) > 0).long()
     action = choice[..., None] if "discrete" in name else wave(5, 8, 2, 1)
+    results = reward, next_obs, terminated, ended, torch.ones_like(ended)
     if name == "dice_sac":
         columns = obs, action, reward, next_obs, terminated.float()
         return script.Batch(*(x.transpose(0, 1) for x in columns)), wave(6, 2, 2, 8, 1), args
     if name == "dice_ppo":
-        action = choice[..., None] if agent.discrete else action
-        rollout = script.Rollout(obs, action, reward, next_obs, terminated, ended)
-        own = script.judge_task(agent, rollout, args)
-        samples = script.share(own) if args.collaborate else own
-        return script.judge_diversity(agent, samples, args), rows, args
+        illegal = torch.zeros(8, 2, 3 if agent.discrete else 1).bool()
+        rollout = script.Rollout(obs, illegal, choice if agent.discrete else action, *results)
+        return script.estimate(agent, rollout, args), rows, args
     if name == "ppo_b_atari":
         frames, logits = (100 + 100 * wave(1, 8, 2, 36, 36, 4)).byte(), wave(2, 8, 2, 6)
         values = wave(6, 8, 2), wave(7, 8, 2)
         rollout = script.Rollout(frames, choice, logits, *values, reward, terminated, ended)
         return script.estimate(rollout, args), rows, torch.tensor(0.5), args
     if name == "ppo_discrete":
-        obs, old = (obs, torch.zeros(8, 2, 1, 2).bool()), script.Categorical(wave(6, 8, 2, 1, 2))
+        seen = obs, torch.zeros(8, 2, 1, 2).bool()
+        old = script.Categorical(logits=wave(6, 8, 2, 1, 2))
     else:
-        obs, old = (obs,), script.Gaussian(wave(6, 8, 2, 1), wave(7, 8, 2, 1) / 4)
-    rollout = script.Rollout(*obs, action, reward, next_obs, terminated, ended)
+        seen, old = (obs,), script.gaussian(wave(6, 8, 2, 1), (wave(7, 8, 2, 1) / 4).exp())
+    rollout = script.Rollout(*seen, action, *results)
     return script.estimate(agent, rollout, old, wave(8, 8, 2), args), rows, args
 
 
@@ -78,9 +78,9 @@ def outcome(name, changes):
     if name == "ppo_b_atari":
         extra["env_kwargs"] = {"img_height": 36, "img_width": 36}
     if name == "ppo_discrete":  # The defaults of that commit.
-        extra |= script._FORMAT_1_SETTINGS | {"gamma": 0.99}
+        extra |= script.OLDER_SETTINGS | {"gamma": 0.99}
     elif hasattr(script.Args, "norm_critic"):
-        extra |= script._FORMAT_1_SETTINGS | {"gamma": 0.993, "gae_lambda": 0.92}
+        extra |= script.OLDER_SETTINGS | {"gamma": 0.993, "gae_lambda": 0.92}
     if name == "dice_ppo":
         extra["gae_lambda"] = 0.95
     args = script.Args(**tiny(script, **extra | changes))
@@ -89,13 +89,12 @@ def outcome(name, changes):
     for i, weight in enumerate(agent.parameters()):
         weight.data = scale * wave(10 + 0.37 * i, *weight.shape)
     before = [weight.detach().clone() for weight in agent.parameters()]
-    if script in DICE:
-        adams = [script.TeamAdam(weights, lr) for weights in released_weights(agent)]
-    else:
-        adams = [script.Adam(agent.parameters(), lr)]
+    training = script.Training(agent, args)
+    for adam in (training.actor_adam, training.critic_adam) if script in DICE else [training.adam]:
+        adam.lr.fill_(lr)
     rest = arguments(script, agent, args)
     for _ in range(3):
-        script.update(agent, *adams, *rest)
+        script.update(agent, training if script in DICE else training.adam, *rest)
     moves = [(new.detach() - old) / lr for new, old in zip(agent.parameters(), before, strict=True)]
     return [
         round(float((x * wave(0.5, *x.shape)).sum()) / (1 + x.numel()) ** 0.5, 4) for x in moves
@@ -114,5 +113,7 @@ def test_a_teams_optimisers_hold_the_weights_in_the_released_order(script, actio
     extra = {"diversity_value_network": True} if script.SCRIPT == "dice_ppo" else {}
     args = script.Args(**tiny(script, kwargs={"actions": actions}, **extra))
     team = script.Team(script.make_env(args), args)
-    for today, released in zip(script._sort_weights(team), released_weights(team), strict=True):
+    training = script.Training(team, args)
+    weights = training.actor_adam.weights, training.critic_adam.weights
+    for today, released in zip(weights, released_weights(team), strict=True):
         assert [*map(id, today)] == [*map(id, released)]

@@ -1,5 +1,7 @@
 """What reaches the update, and the log, at the ends of episodes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ import dice_sac
 import ppo_b_atari
 import ppo_discrete
 import toy_envs
-from helpers import ON_POLICY, PPO, VECTOR, curve, each, having, near, saved, train
+from helpers import ON_POLICY, PPO, VECTOR, curve, each, having, near, train
 
 PLAIN = {"gamma": 0.5, "gae_lambda": 1, "norm_obs": False, "norm_reward": False, "norm_adv": False}
 
@@ -26,7 +28,6 @@ def fix_critic(script, monkeypatch):
 
 
 @each(ON_POLICY)
-@pytest.mark.parametrize("reuse", [False, True])
 @pytest.mark.parametrize(
     ("ending", "targets"),
     [
@@ -36,11 +37,12 @@ def fix_critic(script, monkeypatch):
         ("truncated", [9, 16]),
     ],
 )
-def test_value_targets_and_no_fake_transition(script, reuse, ending, targets, updates, monkeypatch):
+def test_value_targets_and_no_fake_transition(script, ending, targets, updates, monkeypatch):
+    """The environment writes each observation into one array, which is the harder case."""
     fix_critic(script, monkeypatch)
     calls, steps = updates(script), len(targets)
     sizes = {"num_envs": 1, "num_steps": steps, "total_timesteps": steps}
-    train(script, "Counter", {"ending": ending, "reuse": reuse}, **PLAIN, **sizes)
+    train(script, "Counter", {"ending": ending, "reuse": True}, **PLAIN, **sizes)
     assert near(calls[0]["batch"].target, targets)
     assert near(calls[0]["batch"].obs, [0, 1, 2, 0, 1, 2][:steps])
 
@@ -57,9 +59,9 @@ def test_the_last_observation_is_normalised_too(script, updates, monkeypatch):
 @pytest.mark.parametrize("reuse", [False, True])
 @pytest.mark.parametrize(("ending", "last"), [("truncated", 21), ("terminated", 1), ("both", 1)])
 def test_sac_stores_the_true_last_observation(reuse, ending, last, updates):
-    calls = updates(dice_sac)
+    calls, plain = updates(dice_sac), {"norm_obs": False, "norm_reward": False}
     sizes = {"num_envs": 1, "total_timesteps": 7, "learning_starts": 6, "batch_size": 200}
-    train(dice_sac, "Counter", {"ending": ending, "reuse": reuse}, **sizes)
+    train(dice_sac, "Counter", {"ending": ending, "reuse": reuse}, **sizes, **plain)
     obs, _, reward, next_obs, terminated = (x.flatten() for x in calls[0]["batch"])
     targets = dice_sac.td_target(reward, 10 * (next_obs + 1), terminated, 0.5)
     rows = set(zip(obs.tolist(), next_obs.tolist(), targets.tolist(), strict=True))
@@ -82,9 +84,9 @@ def test_no_score_without_a_finished_episode(script):
 
 
 def test_reward_100_and_reward_all():
-    board = ppo_discrete.Scoreboard(1)
-    for score in range(250):
-        list(board.record(np.array([score]), np.array([True])))
+    board = ppo_discrete.Scoreboard()
+    for scores in np.split(np.arange(250), [1, 1, 70, 220]):
+        board.add(scores.tolist())
     assert board.summary() == {"reward_100": 199.5, "reward_all": 124.5, "episodes": 250}
 
 
@@ -93,6 +95,8 @@ def test_reward_100_and_reward_all():
 def test_each_sample_is_used_once_an_epoch(script, steps, minibatches, updates):
     calls = updates(script)
     sizes = {"num_steps": steps, "total_timesteps": steps, "num_minibatches": minibatches}
+    if script is ppo_b_atari:
+        sizes["env_kwargs"] = {"img_height": 36, "img_width": 36}
     agent, _ = train(script, num_envs=1, norm_adv=True, **sizes)
     assert len(calls) == 2 * minibatches
     for epoch in calls[:minibatches], calls[minibatches:]:
@@ -124,26 +128,22 @@ def test_actions_are_clipped_for_the_env_but_not_for_the_ratio(script, updates):
     calls, sizes = updates(script), {"num_envs": 1, "num_steps": 64, "total_timesteps": 128}
     train(script, kwargs={"actions": "narrow"}, init_log_std=0, **sizes)
     assert np.abs(toy_envs.received).max() == np.float32(0.1)
-    agent, *_ = calls[2].values()  # The first step on the second rollout.
-    batch = calls[2]["batch"]
+    agent, _, batch, *_ = calls[2].values()  # The first step on the second rollout.
     assert batch.action.abs().max() > 1
-    assert near(
-        (agent.policy(batch.obs).log_prob(batch.action) - batch.old_log_prob).exp(), [1] * 64
-    )
+    policy = agent.policy(batch.obs, *([batch.illegal] if script is dice_ppo else []))
+    assert near((policy.log_prob(batch.action) - batch.old_log_prob).exp(), [1] * 64)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("norm_obs", [False, True])
-def test_the_actor_in_numpy_equals_the_actor(activation, norm_obs):
-    args = ppo_discrete.Args(activation=activation, norm_obs=norm_obs)
-    agent = ppo_discrete.Agent(ppo_discrete.make_env(args), args).requires_grad_(False)
-    for weight in agent.parameters():
-        weight.normal_(std=0.2)
-    agent.normaliser.observe(1 + 2 * torch.randn(50, 4))
-    actor = torch.nn.Sequential(agent.normaliser, agent.actor)
-    obs = 15 * torch.randn(20, 4)  # Some are far enough out to be clipped.
-    logits = ppo_discrete.in_numpy(actor, obs.device)(obs.numpy())
-    torch.testing.assert_close(torch.as_tensor(logits), actor(obs), atol=1e-4, rtol=1e-4)
+@each(ON_POLICY)
+def test_the_update_sees_a_rollout_as_the_agent_saw_it_in_play(script, updates, monkeypatch):
+    """The normaliser takes in each rollout once, and after the first only when it is learned."""
+    calls, rollouts, collect = updates(script), [], script.collect
+    monkeypatch.setattr(script, "collect", lambda *x: rollouts.append(collect(*x)) or rollouts[-1])
+    agent, _ = train(script, "Shifted", num_envs=1, total_timesteps=24, update_epochs=1)
+    obs = torch.cat([rollout.obs.flatten() for rollout in rollouts])
+    for call, now, known in zip(calls, obs.split(8), (obs[:8], obs[:8], obs[:16]), strict=True):
+        assert near(call["batch"].obs, ((now - known.mean()) / known.std(correction=0)).tolist())
+    assert agent.normaliser.count == 24 and near(agent.normaliser.mean, [obs.mean().item()])
 
 
 def test_discrete_rollouts_draw_actions_by_their_probabilities():
@@ -151,8 +151,8 @@ def test_discrete_rollouts_draw_actions_by_their_probabilities():
     agent = ppo_discrete.Agent(ppo_discrete.make_env(args), args)
     agent.actor[-1].weight.data.zero_()
     agent.actor[-1].bias.data = torch.tensor([0.2, 0.8]).log()
-    envs = ppo_discrete.make_envs(args, lambda env: ppo_discrete.MaskedEnv(env, agent))
-    rollout, *_ = ppo_discrete.collect(agent, envs, *envs.reset(seed=0), num_steps=300)
+    simulator = ppo_discrete.Simulator(ppo_discrete.make_envs(agent, args), agent, args, 0)
+    rollout = ppo_discrete.collect(agent, simulator, num_steps=300)
     assert near(rollout.action.float().mean(0), [0.8] * args.num_envs, 0.08)
     assert near(rollout.action.float().mean(), [0.8], 0.02)
 
@@ -162,16 +162,16 @@ def test_gaussian_rollouts_draw_from_the_policy(script):
     args = script.Args(env_id="Pendulum-v1", init_log_std=-1)
     agent = script.Agent(script.make_env(args), args).requires_grad_(False)
     agent.actor[-1].weight.normal_()
-    agent.normaliser.observe(1 + 2 * torch.randn(50, 3))
-    envs = script.make_envs(args, lambda env: script.FlatEnv(env, agent.features))
-    rollout, _ = script.collect(agent, envs, envs.reset(seed=0)[0], num_steps=200)
-    mean, log_std = agent.policy(agent.normaliser(rollout.obs))
-    noise = (rollout.action - mean) / log_std.exp()
+    agent.normaliser.observe(1 + 2 * torch.randn(50, 3).double())
+    simulator = script.Simulator(script.make_envs(agent, args), agent, args, 0)
+    rollout = script.collect(agent, simulator, num_steps=200)
+    policy = agent.policy(agent.normaliser(rollout.obs))
+    noise = (rollout.action - policy.mean) / policy.stddev
     assert near(noise.mean(0), [0] * args.num_envs, 0.3)
     assert near(noise.std(0).mean(), [1], 0.05)
 
 
-@having("step_envs")
+@having("FlatEnv", "Simulator", among=VECTOR)
 @pytest.mark.parametrize(
     "fault", ["nan observation", "inf observation", "nan reward", "-inf reward"]
 )
@@ -180,5 +180,13 @@ def test_nan_from_the_env_stops_the_run_before_any_update(script, fault, at, upd
     calls, warm_up = updates(script), {"learning_starts": 20} if script is dice_sac else {}
     with pytest.raises(script.RunError, match=f"environment gave .* {fault.split()[1]}"):
         train(script, "Faulty", {"fault": fault, "at": at}, run_dir="run", **warm_up)
-    assert not calls
-    assert all(x.isfinite().all() for x in saved("run")["state"]["agent"].values())
+    assert not calls and not Path("run/checkpoint.pt").exists()
+
+
+@each(ON_POLICY)
+@pytest.mark.parametrize(("anneal_lr", "shares"), [(True, [1, 2 / 3, 1 / 3]), (False, [1, 1, 1])])
+def test_the_optimiser_gets_the_step_size_of_the_schedule(script, anneal_lr, shares, updates):
+    calls = updates(script)
+    train(script, total_timesteps=48, update_epochs=1, learning_rate=0.01, anneal_lr=anneal_lr)
+    adams = [x["training"].actor_adam if script is dice_ppo else x["adam"] for x in calls]
+    assert near(torch.stack([100 * adam.lr for adam in adams]), shares)
