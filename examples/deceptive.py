@@ -20,6 +20,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -137,7 +138,6 @@ _BOTH: dict[str, Any] = {
     "init_noise": 1.3,
     "init_log_std": None,
     "reward_clip": 10.0,
-    "constant_var": 0.0,
     "batched": False,
 }
 _PPO = _BOTH | {
@@ -157,6 +157,7 @@ _PPO = _BOTH | {
     "kl_target": 0.01,
 }
 _DICE = _BOTH | {
+    "action_masks": "none",
     "num_agents": 5,
     "num_envs": 20,
     "num_steps": 50,
@@ -197,7 +198,7 @@ def train_dice(**settings: Any) -> list[Player]:
     team = train_script(dice_ppo, **settings)
 
     def act(k: int, obs: np.ndarray) -> np.ndarray:
-        team.player = k
+        team.args = replace(team.args, agent=k)
         return team.act(obs)
 
     return [partial(act, k) for k in range(team.size)]
@@ -205,15 +206,13 @@ def train_dice(**settings: Any) -> list[Player]:
 
 def _train_for_distance(distance_bonus: float, **settings: Any) -> list[Player]:
     """DiCE, paid for being far from the usual states in place of acting unlike the team."""
-    judge_diversity = dice_ppo.judge_diversity
 
-    def judge(team: dice_ppo.Team, samples: dice_ppo.Samples, args: Any, *rest: Any) -> Any:
-        reward = distance_bonus * samples.obs.square().mean(-1)  # Normalised, so 0 is the usual.
+    def judge(team: dice_ppo.Team, rows: dice_ppo.Rollout, args: dice_ppo.Args) -> Any:
+        reward = distance_bonus * rows.obs.square().mean(-1)  # Normalised, so 0 is the usual.
         zero = torch.zeros_like(reward)
-        columns = reward, zero, zero, samples.terminated, samples.ended
-        total = dice_ppo.gae_by_row(columns, 1, args)  # The discounted sum, as for diversity.
-        batch = judge_diversity(team, samples, args, *rest)
-        return batch._replace(diversity=reward, diversity_adv=total)
+        # With no baseline and lambda 1, this is the discounted sum, as it is for diversity.
+        total = dice_ppo.gae_by_row(rows._replace(reward=reward), zero, zero, 1, args)
+        return reward, total, total
 
     with patch.object(dice_ppo, "judge_diversity", judge):
         return train_dice(**settings)

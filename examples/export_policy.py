@@ -34,26 +34,28 @@ class Policy(nn.Module):
         super().__init__()
         self.agent, self.script = agent, script
         if script.startswith("dice"):
-            self.player = int(agent.best) if agent.player is None else agent.player
+            self.player = int(agent.best) if agent.args.agent is None else agent.args.agent
 
     def forward(self, obs: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        features = obs.reshape(obs.shape[0], self.agent.features.size).float()  # (B, D)
+        # In float64 up to here, as a reading of 1e8 +- 1 would lose its digits in float32.
+        features = self.agent.normaliser(obs.reshape(obs.shape[0], -1).double())  # (B, D)
         return to_env(self.likeliest(features, action_mask), self.agent.to_env)
 
-    def likeliest(self, features: Tensor, action_mask: Tensor | None) -> Tensor:
+    def likeliest(self, features: Tensor, mask: Tensor | None) -> Tensor:
         """The policy's own action, in the form that `agent.to_env` takes."""
         agent = self.agent
-        if self.script == "dice_sac":  # Its policy normalises by itself.
-            return agent.policy(features.expand(agent.size, -1, -1)).centre()[self.player]
-        features = agent.normaliser(features)
-        if self.script == "dice_ppo":
-            policy = agent.policy(features.expand(agent.size, -1, -1))  # (K, B, ...)
-            return (policy.logits.argmax(-1) if agent.discrete else policy.mean)[self.player]
         if self.script == "ppo_discrete":
-            illegal = agent.absent if action_mask is None else read_mask(action_mask, agent.absent)
+            illegal = agent.absent if mask is None else read_mask(mask, agent.absent)
             illegal = illegal.expand(features.shape[0], -1, -1)  # (B, A, M)
             return agent.policy(features, illegal).logits.argmax(-1)
-        return agent.policy(features).mean
+        if not self.script.startswith("dice"):
+            return agent.policy(features).mean
+        features = features.expand(agent.size, -1, -1)  # (K, B, D)
+        if self.script == "dice_sac":
+            return agent.policy(features).centre()[self.player]
+        illegal = torch.tensor(False) if mask is None else ~mask & mask.any(-1, keepdim=True)
+        policy = agent.policy(features, illegal)
+        return (policy.logits.argmax(-1) if agent.discrete else policy.mean)[self.player]
 
 
 def read_mask(mask: Tensor, absent: Tensor) -> Tensor:
@@ -75,25 +77,24 @@ def to_env(action: Tensor, actions: Any) -> Tensor:
         action = action.maximum(torch.tensor(space.low).double())
         action = action.minimum(torch.tensor(space.high).double())
     else:
-        action = torch.tensor(actions.start).long() + action
+        action = torch.tensor(getattr(space, "start", 0)).long() + action
     return action.to(getattr(torch, space.dtype.name))
 
 
 def export(agent: Any, script: str) -> bytes:
     """The contents of the ONNX file, for an agent of the script with this name."""
-    if not isinstance(getattr(agent.features, "space", None), gym.spaces.Box):
+    if not isinstance(agent.space, gym.spaces.Box):
         sys.exit(
             "error: only observations in a Box can be exported. Train on an environment that is "
             "wrapped to give one, as by gymnasium.wrappers.FlattenObservation."
         )
     inputs = sample_inputs(agent, count=200)
-    batch = torch.export.Dim("batch")
     program: Any = torch.onnx.export(
         Policy(agent, script).eval(),
         tuple(torch.as_tensor(x) for x in inputs.values()),
         input_names=list(inputs),
         output_names=["action"],
-        dynamic_shapes=[{0: batch} for _ in inputs],
+        dynamic_shapes=[{0: "batch"} for _ in inputs],
         verbose=False,
     )
     ClearMetadataAndDocStringPass()(program.model)  # Its stack traces hold this machine's paths.
@@ -104,12 +105,14 @@ def export(agent: Any, script: str) -> bytes:
 
 def sample_inputs(agent: Any, count: int) -> dict[str, np.ndarray]:
     """Observations spread like those seen in training, and masks if the agent learned with them."""
-    rng, space = np.random.default_rng(0), agent.features.space
+    rng, space = np.random.default_rng(0), agent.space
     mean, std = agent.normaliser.mean.numpy(), agent.normaliser.var.sqrt().numpy()
+    std = np.where(std > 0, std, 1)  # A feature that never varied has to count as 0 at any value.
     obs = rng.normal(mean, std, (count, len(mean))).reshape(count, *space.shape)
     inputs = {"obs": obs.clip(space.low, space.high).astype(space.dtype)}
-    if agent.masked:
-        inputs["action_mask"] = rng.random((count, int((~agent.absent).sum()))) < 0.5
+    if getattr(agent, "masked", False):
+        choices = int((~agent.absent).sum() if hasattr(agent, "absent") else agent.to_env.space.n)
+        inputs["action_mask"] = rng.random((count, choices)) < 0.5
     return inputs
 
 

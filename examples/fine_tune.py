@@ -10,6 +10,7 @@ import importlib.util
 import math
 import os
 import sys
+import time
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
@@ -17,6 +18,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import gymnasium as gym
 import tyro
 
 
@@ -24,31 +26,37 @@ def fine_tune(
     script: Any, agent: Any, args: Any, stop_at: float, every: int, episodes: int
 ) -> tuple[int, float]:
     """Train, test now and then, and keep the best in args.run_dir. Returns its step and score."""
-    with script.Run(args, checkpoint=None, auto_device="cpu") as run:
-        # The loaded agent is the one to beat, so that what is kept never tests worse.
-        best, best_score, best_step = deepcopy(agent), test(script, agent, args, episodes), 0
-        print(f"step 0: return {best_score:.2f}", flush=True)
+    script.seed_everything(args.seed)
+    began = time.perf_counter()
+    # The loaded agent is the one to beat, so that what is kept never tests worse.
+    best, best_score, best_step = deepcopy(agent), test(script, agent, args, episodes), 0
+    print(f"step 0: return {best_score:.6g}", flush=True)
 
-        if hasattr(script, "Team"):
-            scoreboard = script.TeamScoreboard(agent, args.num_envs)
-        else:
-            scoreboard = script.Scoreboard(args.num_envs)
-        envs = script.vectorise(lambda: script.make_env(args), agent, args, spread=script.Workers)
-        # However the block ends, Run saves what it is given here: `best`, and not `agent`.
-        run.start(envs, scoreboard, agent=best)
+    # The steps, seconds and speed so far. A folder whose counters are all 0 would count as free.
+    start = {"counters": (0, time.perf_counter() - began, 0.0), "state": {}}
+    training = script.Training(agent, args)
+    # Run saves the agent that it is given here: `best`, and not `agent`.
+    with (
+        closing(script.make_envs(agent, args)) as envs,
+        script.Run(args, start, best, training) as run,
+    ):
+        run.save()
         if best_score >= stop_at:
             return best_step, best_score
 
         tested_at = 0
-        for progress in script.learn(agent, envs, args):
-            if progress.steps >= min(tested_at + every, args.final_step):
-                score, tested_at = test(script, agent, args, episodes), progress.steps
-                run.bar.write(f"step {progress.steps}: return {score:.2f}")
-                if score > best_score:
-                    best.load_state_dict(agent.state_dict())
-                    best_score, best_step = score, progress.steps
-            best.masked = agent.masked  # The new task may have brought an action mask.
-            run.log(progress.reward, progress.ended, losses=progress.losses)
+        for progress in script.learn(agent, envs, args, training):
+            best.masked = getattr(agent, "masked", False)  # The new task may have brought a mask.
+            run.log(progress)
+            if progress.steps < min(tested_at + every, run.last_step):
+                continue
+            score, tested_at = test(script, agent, args, episodes), progress.steps
+            run.bar.clear()
+            print(f"step {progress.steps}: return {score:.6g}", flush=True)
+            if score > best_score:
+                best.load_state_dict(agent.state_dict())
+                best_score, best_step = score, progress.steps
+            run.save()  # At once, as nothing is saved on Ctrl-C.
             if best_score >= stop_at:
                 break
     return best_step, best_score
@@ -56,17 +64,10 @@ def fine_tune(
 
 def test(script: Any, agent: Any, args: Any, episodes: int) -> float:
     """The mean return of the likeliest actions. Every test has the same starts, to be fair."""
-    returns = []
-    with closing(script.make_evaluation_env(args, render=False)) as env:
-        for episode in range(episodes):
-            # --evaluate starts from args.seed, so it scores the winner on other episodes.
-            obs, info = env.reset(seed=args.seed + 1 + episode)
-            total, terminated, truncated = 0.0, False, False
-            while not (terminated or truncated):
-                obs, reward, terminated, truncated, info = env.step(agent.act(obs, info))
-                total += reward
-            returns.append(total)
-    return mean(returns)
+    # --evaluate starts from args.seed, so it scores the winner on other episodes.
+    seeds = range(args.seed + 1, args.seed + 1 + episodes)
+    with closing(script.make_env(args)) as env:
+        return mean(sum(script.play(agent, env, sample=False, seed=seed)) for seed in seeds)
 
 
 def main(
@@ -111,13 +112,14 @@ def main(
         }
         changes = {name: value for name, value in changes.items() if value is not None}
         agent = module.load(run_dir, **changes)
-        args = replace(module.read_checkpoint(run_dir, **changes)[0], run_dir=out)
-        if args.final_step <= getattr(args, "learning_starts", 0):
-            sys.exit(f"error: {total_timesteps:.0f} steps give no update. Raise --total-timesteps.")
+        args = replace(agent.args, run_dir=out)
+        if args.learning_rate is None:  # Left so, it would follow the new number of steps.
+            before = module.Args(**module.read_checkpoint(run_dir)["settings"])
+            args = replace(args, learning_rate=before.first_lr)
         step, score = fine_tune(module, agent, args, stop_at, test_every, episodes)
-    except module.RunError as error:
+    except (module.RunError, gym.error.Error) as error:
         sys.exit(f"error: {error}")
-    print(f"Kept the agent of step {step}, with return {score:.2f}, in {out}")
+    print(f"Kept the agent of step {step}, with return {score:.6g}, in {out}")
 
 
 def import_script(name: str) -> Any:

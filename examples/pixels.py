@@ -50,7 +50,7 @@ def main(
         sys.exit(f"error: {out} already exists. Pick another --out.")
     if size < 8:
         sys.exit(f"error: --size must be 8 or more, not {size}.")
-    task = ppo_discrete.Args(env_id, ppo_discrete.parse_env_kwargs(list(env_kwargs)))
+    task = ppo_discrete.Args(env_id=env_id, env_kwargs=ppo_discrete.parse_env_kwargs(env_kwargs))
 
     def make() -> gym.Env:
         return Picture(ppo_discrete.make_env(task), size)
@@ -80,10 +80,11 @@ def main(
     with closing(script.vectorise(make, agent, args)) as envs:
         for progress in script.learn(agent, envs, args):
             recent.extend(progress.returns)
-            if progress.steps % (10 * args.batch_size) == 0 or progress.steps == args.final_step:
+            last = progress.steps + args.batch_size > total_timesteps
+            if last or progress.steps % (10 * args.batch_size) == 0:
                 torch.save(agent.state_dict(), draft := out.with_name(out.name + ".tmp"))
                 draft.replace(out)  # A stop at any moment leaves a whole file.
-                score = script.format_score(np.mean(recent) if recent else None)
+                score = f"{np.mean(recent):.4g}" if recent else "not known yet"
                 print(f"step {progress.steps}: return {score}, saved to {out}", flush=True)
 
 
@@ -185,7 +186,7 @@ if __name__ == "__main__":
     sys.path.append(os.getcwd())  # For my_module:MyEnv-v0.
     try:
         tyro.cli(main)
-    except (ppo_discrete.RunError, ppo_continuous.RunError) as error:
+    except (ppo_discrete.RunError, ppo_continuous.RunError, gym.error.Error) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

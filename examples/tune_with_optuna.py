@@ -52,7 +52,8 @@ def run_trial(trial: optuna.Trial, script: Any, args: Any) -> float:
             recent.extend(progress.returns)
             if recent:
                 trial.report(mean(recent), progress.steps)
-                if progress.steps < args.final_step and trial.should_prune():
+                more_to_come = progress.steps + args.batch_size <= args.total_timesteps
+                if more_to_come and trial.should_prune():
                     raise optuna.TrialPruned
     if not recent:
         raise script.RunError("no episode ended, so there is no score. Raise --total-timesteps.")
@@ -73,7 +74,7 @@ def search(study: optuna.Study, script: Any, args: Any, trials: int) -> None:
         try:
             score = run_trial(trial, script, args)
             study.tell(trial, score)
-            outcome = f"return {score:.2f}"
+            outcome = f"return {score:.6g}"
         except optuna.TrialPruned:
             study.tell(trial, state=TrialState.PRUNED)
             outcome = "pruned"
@@ -138,12 +139,13 @@ def main(
     """
     if trials < 1:
         sys.exit(f"error: --trials must be 1 or more, not {trials}.")
-    kwargs = ppo_discrete.parse_env_kwargs(list(env_kwargs))
-    with closing(ppo_discrete.make_env(ppo_discrete.Args(env_id, kwargs))) as env:
+    kwargs = ppo_discrete.parse_env_kwargs(env_kwargs)
+    settings: dict[str, Any] = {"env_id": env_id, "env_kwargs": kwargs, "seed": seed}
+    with closing(ppo_discrete.make_env(ppo_discrete.Args(**settings))) as env:
         continuous = isinstance(env.action_space, gym.spaces.Box)
     script: Any = ppo_continuous if continuous else ppo_discrete
     # A trial is too short to earn back the time that compiling takes.
-    args = script.Args(env_id, kwargs, seed, total_timesteps, compile=False)
+    args = script.Args(**settings, total_timesteps=total_timesteps, compile=False)
     script.check_settings(args)
     task = ["--env-id", env_id, "--total-timesteps", f"{total_timesteps:.0f}"]
     task += ["--env-kwargs", *sorted(f"{k}={v!r}" for k, v in kwargs.items())] if kwargs else []
@@ -159,7 +161,7 @@ def main(
 
     if not study.get_trials(states=[TrialState.COMPLETE]):
         sys.exit("error: every trial diverged. Try smaller observations and rewards.")
-    print(f"Best return: {study.best_value:.2f}. Confirm it on other seeds:")
+    print(f"Best return: {study.best_value:.6g}. Confirm it on other seeds:")
     print(f"python -m {script.SCRIPT} {shlex.join(task)} {flags(study.best_params)}")
 
 
@@ -167,7 +169,7 @@ if __name__ == "__main__":
     sys.path.append(os.getcwd())  # For my_module:MyEnv-v0.
     try:
         tyro.cli(main)
-    except (ppo_discrete.RunError, ppo_continuous.RunError) as error:
+    except (ppo_discrete.RunError, ppo_continuous.RunError, gym.error.Error) as error:
         sys.exit(f"error: {error}")
     except filelock.Timeout:
         sys.exit("error: another search is using this file. Stop it, or pick another --storage.")

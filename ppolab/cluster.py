@@ -37,14 +37,14 @@ def launch_packed(
         unpack(files, folder)
         try:
             return *launch(code / name, words, folder, variables), pack(folder)
-        except KeyboardInterrupt:  # The sweep has cancelled us, and the trainer has saved.
+        except KeyboardInterrupt:  # The sweep has cancelled us, and the trainer has ended.
             return 130, "Stopped.", pack(folder)
 
 
 def _device(source: str, words: list[str]) -> str:
     """The --device of a job. It is auto only for the scripts whose auto takes a GPU."""
     device = ["auto", *re.findall(r"(?:^|\0)--device[=\0]([^\0]*)", "\0".join(words))][-1]
-    takes_gpu = re.search(r'^SCRIPT = "(ppo_b_atari|dice_sac)"', source, re.MULTILINE)
+    takes_gpu = re.search(r'^SCRIPT\b.*= "(ppo_b_atari|dice_sac)"', source, re.MULTILINE)
     return "cpu" if device == "auto" and not takes_gpu else device
 
 
@@ -102,7 +102,7 @@ def run_on_ray(
             while pending:
                 for ready in ray.wait(list(pending), timeout=1)[0]:
                     yield fetch(ready)
-        finally:  # However we leave: stop the trainers, and bring home what they save.
+        finally:  # However we leave: stop the trainers, and bring home what they have saved.
             for waiting in reversed(pending):  # Those that have not begun must not move up.
                 ray.cancel(waiting)
             if pending:

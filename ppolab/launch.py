@@ -1,4 +1,4 @@
-"""Starting trainers as processes on this machine, and stopping them so that they save."""
+"""Starting trainers as processes on this machine, and stopping them."""
 
 import os
 import signal
@@ -48,9 +48,9 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """Stop a trainer, leaving it time to save."""
+    """Stop a trainer. It saves as it goes, so it loses only the work since its last checkpoint."""
     with suppress(subprocess.TimeoutExpired):
-        process.wait(1)  # A terminal's Ctrl-C reaches it too, and a second signal could spoil that.
+        process.wait(1)  # A terminal's Ctrl-C reaches it too, and it then closes its environments.
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(30)
@@ -67,6 +67,7 @@ def launch(
 ) -> tuple[int, str]:
     """Run a script on one thread. With a checkpoint in the folder, the run goes on from there.
 
+    One that was stopped before its first update has none, and starts again in the same folder.
     `variables` are added to its environment. Setting `stop` ends it, as does a Ctrl-C here.
     """
     where = "--resume" if (folder / "checkpoint.pt").exists() else "--run-dir"
@@ -106,7 +107,7 @@ def run_locally(
             )
         for future in as_completed(futures):
             yield futures[future], *future.result()
-    finally:  # However we leave: start no more, stop the trainers, and wait while they save.
+    finally:  # However we leave: start no more, stop the trainers, and wait for them.
         pool.shutdown(wait=False, cancel_futures=True)
         stop.set()
         pool.shutdown()

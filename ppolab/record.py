@@ -13,7 +13,17 @@ import filelock
 import numpy as np
 
 from ppolab.scripts import ROOT, SCRIPTS, flags, older_settings
-from ppolab.summaries import RETURN, Score, is_result, read_curves, read_json, score, thinned
+from ppolab.summaries import (
+    RETIRED,
+    RETURN,
+    Score,
+    is_result,
+    read_curves,
+    read_json,
+    score,
+    thinned,
+    with_step_size,
+)
 from ppolab.text import one_line
 
 
@@ -29,7 +39,9 @@ class Record:
                 f"error: {path} is damaged or not one of ours. To rewrite it, --resume the run."
             )
         self.folder, self.result, self.script = folder, result, result["script"]
-        self.settings = older_settings(self.script) | result["settings"]
+        self.settings = with_step_size(
+            self.script, older_settings(self.script) | result["settings"]
+        )
         self.curves = read_curves(folder)
         # The log of a live run can be ahead of its result.
         self.steps = int(max([result["steps"], *(x[:, 0].max() for x in self.curves.values())]))
@@ -77,19 +89,27 @@ class Record:
         sizes = {"total_timesteps", "num_envs", "num_steps"} & vars(kind()).keys()
         given = {name: x for name, x in self.settings.items() if name in sizes}
         plain = dataclasses.asdict(kind())
-        return dataclasses.asdict(kind(**given)) | {name: plain[name] for name in sizes}
+        return with_step_size(self.script, plain | given) | {name: plain[name] for name in sizes}
 
-    def script_file(self) -> Path:
-        """The script that last trained the run: in its usual place, or else the run's copy."""
+    def _own_script(self) -> Path | None:
+        """The text that last trained the run: in its usual place, or else the run's copy."""
         source = str(self.result.get("source")).split("+")[-1]
-        name = Path(str(self.result.get("file") or f"{self.script}.py")).name
-        places = [x for x in (Path(name), ROOT / name) if x.is_file()]
-        for path in places:
+        for path in self._usual_places():
             text = path.read_text("utf-8", "replace").encode()
             if hashlib.sha256(text).hexdigest().startswith(source):
                 return path
         copy = self.folder / f"script-{source}.py"
-        return copy if copy.is_file() else [*places, Path(name)][0]
+        return copy if copy.is_file() else None
+
+    def _name(self) -> Path:
+        return Path(Path(str(self.result.get("file") or f"{self.script}.py")).name)
+
+    def _usual_places(self) -> list[Path]:
+        return [x for x in (self._name(), ROOT / self._name()) if x.is_file()]
+
+    def script_file(self) -> Path:
+        """The script that last trained the run or, if that text is gone, the one of its name."""
+        return self._own_script() or [*self._usual_places(), self._name()][0]
 
     def launcher(self) -> list[str]:
         return ["python", str(self.script_file())]
@@ -97,6 +117,10 @@ class Record:
     def command(self, changes: dict[str, Any]) -> str:
         """The command for a new run like this one, with some changes."""
         then = self.defaults()
-        chosen = {name: x for name, x in self.settings.items() if x != then.get(name, ...)}
+        # An older run's own script lacks the settings that came later, and today's the retired.
+        taken = (
+            self.result["settings"].keys() if self._own_script() else self.settings.keys() - RETIRED
+        )
+        chosen = {k: x for k, x in self.settings.items() if k in taken and x != then.get(k, ...)}
         typed = {name: x for name, x in (chosen | changes).items() if x not in (None, {})}
         return one_line(shlex.join([*self.launcher(), *flags(typed)]))

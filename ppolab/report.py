@@ -16,7 +16,17 @@ from typing import Any
 import numpy as np
 
 from ppolab.scripts import older_settings
-from ppolab.summaries import FROM_CURVE, FROM_RECENT, INCIDENTAL, RETURN, find_runs, flaw_in, score
+from ppolab.summaries import (
+    FROM_CURVE,
+    FROM_RECENT,
+    INCIDENTAL,
+    RETIRED,
+    RETURN,
+    find_runs,
+    flaw_in,
+    score,
+    with_step_size,
+)
 from ppolab.text import home, markdown, number, one_line, verbatim
 
 try:
@@ -60,20 +70,30 @@ def _script_names(runs: list[Summary]) -> list[str]:
     return [names[copy] for copy in copies]
 
 
+def _comparable(script: str, runs: list[Summary]) -> list[dict[str, Any]]:
+    """The settings that make a method, in the same terms for older and newer runs of a script."""
+    settings = [run["settings"] for run in runs]
+    ignored = INCIDENTAL | {"env_id", "env_kwargs", "seed"}
+    # A retired setting tells apart only the runs that have it.
+    ignored |= {
+        k for k in RETIRED if not any(_differences([{k: x[k]} for x in settings if k in x]))
+    }
+    settings = [{k: x for k, x in own.items() if k not in ignored} for own in settings]
+    if len({own.get("learning_rate") is None for own in settings}) > 1:
+        settings = [with_step_size(script, own) for own in settings]
+    if len({frozenset(own) for own in settings}) > 1:
+        known = set().union(*settings)
+        older = {name: x for name, x in older_settings(script).items() if name in known}
+        settings = [own | {k: x for k, x in older.items() if k not in own} for own in settings]
+    return settings
+
+
 def method_names(runs: list[Summary]) -> list[str]:
     """A run's script, with the settings in which it differs from other runs of that script."""
     names = _script_names(runs)
     for script in {run["script"] for run in runs}:
         peers = [i for i, run in enumerate(runs) if run["script"] == script]
-        ignored = INCIDENTAL | {"env_id", "env_kwargs", "seed"}
-        settings = [
-            {k: x for k, x in runs[i]["settings"].items() if k not in ignored} for i in peers
-        ]
-        if len({frozenset(own) for own in settings}) > 1:
-            known = set().union(*settings)
-            older = {name: x for name, x in older_settings(script).items() if name in known}
-            settings = [own | {k: x for k, x in older.items() if k not in own} for own in settings]
-        differences = _differences(settings)
+        differences = _differences(_comparable(script, [runs[i] for i in peers]))
         order = list(dict.fromkeys(name for own in differences for name in own))
         for i, own in zip(peers, differences, strict=True):
             for name in filter(own.__contains__, order):

@@ -12,7 +12,7 @@ import numpy as np
 from ppolab.advice import findings
 from ppolab.picture import draw
 from ppolab.record import Record
-from ppolab.scripts import flags, own_command, run_folder
+from ppolab.scripts import ROOT, flags, own_command, run_folder
 from ppolab.summaries import RETURN, read_json
 from ppolab.text import number, one_line
 
@@ -59,7 +59,10 @@ def _resume(run: Record) -> str:
     else:
         return one_line(shlex.join([*run.launcher(), *words]))
     given = flags({name: str(x).removesuffix(".0") for name, x in options.items() if x is not None})
-    return own_command("train", str(run.script_file()), *given, "--", *words)
+    script = run.script_file()
+    if script.is_file() and b"class Training" not in script.read_bytes():
+        script = ROOT / f"{run.script}.py"  # `train` cannot drive the copy of an older release.
+    return own_command("train", str(script), *given, "--", *words)
 
 
 def main(run: Path, /) -> None:

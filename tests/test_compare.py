@@ -229,7 +229,8 @@ def test_a_wrong_flag_is_the_error_that_is_shown(capsys):
 
 def test_from_an_installed_package_with_the_users_own_environment():
     ignored = shutil.ignore_patterns("results", "__pycache__")
-    shutil.copytree(ROOT / "benchmarks", "source/benchmarks", ignore=ignored)
+    Path("source/benchmarks").mkdir(parents=True)
+    Path("source/benchmarks/__init__.py").touch()
     shutil.copytree(ROOT / "ppolab", "source/ppolab", ignore=ignored)
     for path in [*ROOT.glob("*.py"), *(ROOT / x for x in ("pyproject.toml", "README.md"))]:
         shutil.copy(path, "source")

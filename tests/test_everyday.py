@@ -77,6 +77,18 @@ def test_a_run_with_other_settings_is_named_and_made_again(tmp_path):
     assert "left out: 1. Changed since: gamma." in everyday.table(results=tmp_path)
 
 
+def test_no_stored_run_is_stale():
+    for path in everyday.RESULTS.glob("*.jsonl"):
+        assert len(everyday.load(path.stem)) == len(path.read_text().splitlines())
+
+
+def test_sb3_gets_the_features_that_our_script_makes_of_a_grid():
+    pytest.importorskip("minigrid")
+    env = everyday._for_sb3(gym.make(TASKS["DoorKey"].env_id))
+    obs, _ = env.reset(seed=0)
+    assert obs in env.observation_space and obs.sum() == 7 * 7 * 3
+
+
 def test_a_missing_package_gives_one_line(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     options = Options(tasks=("Dial", "LunarLander"), seeds=(1,), results=tmp_path)

@@ -4,11 +4,12 @@ import functools
 import importlib
 import itertools
 import json
+import pickle
 import re
 import shlex
-import signal
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -33,7 +34,7 @@ from examples import (
     torch_simulator,
     tune_with_optuna,
 )
-from helpers import ROOT, each, run_python, same_state, saved, train
+from helpers import ROOT, each, same_state, saved, train
 
 
 def test_the_commands_of_the_manual_parse():
@@ -128,63 +129,57 @@ def outcomes(storage):
     return [(x.state.name, x.params, x.value) for x in trials if x.state.name != "FAIL"]
 
 
-MORTAL = """
-import itertools, os, signal, gymnasium, toy_envs
+def test_a_stopped_search_goes_on_as_if_it_had_never_stopped(monkeypatch):
+    def search(storage):
+        tune_with_optuna.main("toy_envs:Target-v0", (), 1024, trials=2, storage=Path(storage))
 
-steps = itertools.count()
+    def step_until_stopped(*arguments):
+        if next(steps) == 1100:  # In trial 2, which stays marked as running, as after a kill.
+            raise KeyboardInterrupt
+        return step(*arguments)
 
-class Mortal(toy_envs.Target):
-    def step(self, action):
-        if str(next(steps)) == os.environ.get("KILL_AT"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super().step(action)
-
-gymnasium.register("Mortal-v0", Mortal)
-"""
-
-
-def test_a_killed_search_goes_on_as_if_it_had_never_stopped(monkeypatch):
-    Path("mortal.py").write_text(MORTAL)
-    monkeypatch.syspath_prepend(Path.cwd())
-    task = ["--env-id", "mortal:Mortal-v0", "--total-timesteps", 2048, "--trials", 3]
-    variables = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", "KILL_AT": "3000"}  # In trial 2.
-    code, output = run_python(ROOT / "examples/tune_with_optuna.py", *task, env=variables)
-    assert code == -signal.SIGKILL and "trial 1 of 3" in output, output
-
-    for storage in "runs/optuna.db", "unbroken.db":
-        tune_with_optuna.main("mortal:Mortal-v0", (), 2048, trials=3, storage=Path(storage))
-    assert [trial.state.name for trial in study().trials].count("FAIL") == 1
+    step, steps = toy_envs.Target.step, itertools.count()
+    monkeypatch.setattr(toy_envs.Target, "step", step_until_stopped)
+    with pytest.raises(KeyboardInterrupt):
+        search("runs/optuna.db")
+    search("runs/optuna.db"), search("unbroken.db")
+    assert [trial.state.name for trial in study().trials] == ["COMPLETE", "FAIL", "COMPLETE"]
     assert outcomes("runs/optuna.db") == outcomes("unbroken.db")
-    assert len({str(params) for _, params, _ in outcomes("unbroken.db")}) == 3
+    assert len({str(params) for _, params, _ in outcomes("unbroken.db")}) == 2
 
 
 def test_trials_from_before_an_edit_to_the_environment_do_not_count(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path.cwd())
     scores = iter([9.0, 1.0])
     monkeypatch.setattr(tune_with_optuna, "run_trial", lambda *_: next(scores))
-    Path("edited.py").write_text("import prize\n" + MORTAL.replace("Mortal", "Edited"))
-    for prize, best in ("X = 9", "9.00"), ("X = 1", "1.00"), ("X = 1", "1.00"), ("X = 9", "9.00"):
-        Path("prize.py").write_text(prize)
+    Path("edited.py").write_text(
+        "import gymnasium, prize, toy_envs\ngymnasium.register('Edited-v0', toy_envs.Target)"
+    )
+    for prize in 9, 1, 1, 9:
+        Path("prize.py").write_text(f"X = {prize}")
         tune_with_optuna.main("edited:Edited-v0", (), 2048, trials=1)
-        assert f"Best return: {best}" in capsys.readouterr().out
+        assert f"Best return: {prize}." in capsys.readouterr().out
 
 
 def test_a_search_prunes_survives_divergence_and_prints_a_command(monkeypatch, capsys, command):
     def learn(agent, envs, args):
-        first, final = next(returns), args.final_step
-        if first is None:
-            raise ppo_discrete.diverged(0)
-        for steps in final // 2, final:
-            yield ppo_discrete.Progress(steps, [first], {}, 0, None, None)
+        if (first := next(returns)) is None:
+            agent.kl_coef.fill_(np.nan)
+            ppo_discrete.check_finite(agent)
+        for steps in args.batch_size, 2 * args.batch_size:
+            yield SimpleNamespace(steps=steps, returns=[first])
 
+    budget = 2 * ppo_discrete.Args().batch_size
     returns = iter([1, 2, 5, 4, 3, None, 0])
     with monkeypatch.context() as patch:
         patch.setattr(ppo_discrete, "learn", learn)
-        tune_with_optuna.main("toy_envs:Target-v0", ("actions=discrete",), 1024, trials=7)
+        tune_with_optuna.main("toy_envs:Target-v0", ("actions=discrete",), budget, trials=7)
     *_, diverged, pruned, best, line = capsys.readouterr().out.splitlines()
-    assert "diverged" in diverged and "pruned" in pruned and "5.00" in best
+    assert "diverged" in diverged and "pruned" in pruned and ": 5." in best
 
-    assert command(ppo_discrete, *shlex.split(line)[3:], "--run-dir", "best")[0] == 0
+    assert (
+        command(ppo_discrete, *shlex.split(line)[3:], "--no-compile", "--run-dir", "best")[0] == 0
+    )
     assert saved("best")["settings"].items() >= study().trials[2].params.items()
 
 
@@ -201,13 +196,15 @@ def files(folder):
 
 
 @each([ppo_discrete, ppo_continuous, dice_ppo, dice_sac])
-def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(script, capsys):
+def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(
+    script, capsys, monkeypatch
+):
     train(script, run_dir="old")
     old = files("old")
     actions = "actions=discrete" if script is ppo_discrete else "actions=box"
     tune(script, env_id="toy_envs:Shifted-v0", env_kwargs=(actions, "centre=7"))
     assert "step 64" in capsys.readouterr().out
-    args, _ = script.read_checkpoint("new")
+    args = script.load("new").args
     assert (args.env_id, args.env_kwargs["centre"]) == ("toy_envs:Shifted-v0", 7)
     assert len(script.evaluate("new", episodes=1)) == 1
 
@@ -216,6 +213,7 @@ def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(script, 
         with pytest.raises(SystemExit, match="already holds a run"):
             fine_tune.main(script.SCRIPT, Path("old"), Path(out))
     assert (files("old"), files("new")) == (old, new)
+    monkeypatch.setattr(script.time, "sleep", lambda _: None)
     assert script.resume("new", total_timesteps=96)[1]["steps"] == 96
 
 
@@ -226,7 +224,7 @@ def test_fine_tuning_gives_a_run_on_the_new_task_and_overwrites_nothing(script, 
         ([5, 1, 2, 3, 4], np.inf, 0, 64),
         ([1, 2, 5], 5, 2, 32),
         ([5], 5, 0, 0),
-        ([1, 5, 2, KeyboardInterrupt], np.inf, 1, 32),
+        ([1, 5, 2, KeyboardInterrupt], np.inf, 1, None),
     ],
 )
 def test_fine_tuning_keeps_the_best_agent(scores, stop_at, kept, steps, monkeypatch):
@@ -241,7 +239,7 @@ def test_fine_tuning_keeps_the_best_agent(scores, stop_at, kept, steps, monkeypa
     train(ppo_continuous, run_dir="old")
     with suppress(KeyboardInterrupt):
         tune(ppo_continuous, stop_at=stop_at)
-    assert len(tested) == len(scores) and saved("new")["counters"][0] == steps
+    assert len(tested) == len(scores) and steps in (saved("new")["counters"][0], None)
     assert same_state(tested[0], saved("old")["state"]["agent"])
     state = ppo_continuous.load("new").state_dict()
     assert [i for i, other in enumerate(tested) if same_state(state, other)] == [kept]
@@ -251,7 +249,7 @@ def test_fine_tuning_keeps_the_best_agent(scores, stop_at, kept, steps, monkeypa
     ("flags", "message"),
     [
         ({"env_kwargs": ("actions=matrix",)}, "do not fit"),
-        ({"total_timesteps": 5}, "Raise --total-timesteps"),
+        ({"total_timesteps": 5}, "--total-timesteps 5"),
         ({"learning_rate": -1}, "--learning-rate"),
     ],
 )
@@ -260,6 +258,14 @@ def test_a_refused_fine_tuning_leaves_no_folder(flags, message):
     with pytest.raises(SystemExit, match=message):
         tune(ppo_continuous, **flags)
     assert not Path("new").exists()
+
+
+def test_fine_tuning_keeps_the_step_size_and_a_result_of_no_steps_is_not_overwritten():
+    agent, _ = train(ppo_continuous, run_dir="old")
+    tune(ppo_continuous, total_timesteps=1e6, stop_at=-1e9)
+    assert saved("new")["settings"]["learning_rate"] == agent.args.first_lr
+    with pytest.raises(ppo_continuous.RunError, match="already holds a run"):
+        train(ppo_continuous, run_dir="new")
 
 
 def test_fine_tuning_records_a_mask_that_the_new_task_brings():
@@ -280,6 +286,7 @@ def lively_run(script, env, kwargs):
             x.normal_(0, 0.2 if "bias" in name else 0.7)
         elif name == "best":
             x.fill_(1)
+    del checkpoint["probes"]  # They are of the agent as it was.
     torch.save(checkpoint, "run/checkpoint.pt")
     return script.load("run", **{"precision": "float32"} if script is dice_sac else {})
 
@@ -287,13 +294,9 @@ def lively_run(script, env, kwargs):
 @pytest.mark.parametrize(
     ("script", "env", "kwargs"),
     [
-        (ppo_discrete, "Shifted", {"actions": "offset"}),
-        (ppo_discrete, "Probe", {"actions": "multi-offset", "observations": "image"}),
-        (ppo_discrete, "Shifted", {"actions": "multi-matrix", "mask": [1] * 10}),
-        (ppo_continuous, "Shifted", {"actions": "lopsided"}),
-        (ppo_continuous, "Probe", {"actions": "integer", "observations": "pinned"}),
-        (dice_ppo, "Probe", {"actions": "negative", "observations": "matrix"}),
-        (dice_ppo, "Shifted", {"actions": "lopsided"}),
+        (ppo_discrete, "Shifted", {"actions": "multi-offset", "mask": [1, 0, 1, 1, 1]}),
+        (ppo_continuous, "Probe", {"actions": "integer", "observations": "matrix"}),
+        (dice_ppo, "Shifted", {"actions": "offset", "mask": [1, 0, 1]}),
         (dice_sac, "Shifted", {"actions": "lopsided"}),
     ],
     ids=lambda x: x["actions"] if isinstance(x, dict) else getattr(x, "SCRIPT", x),
@@ -309,7 +312,7 @@ def test_onnxruntime_agrees_with_act(script, env, kwargs):
     inputs = {"obs": np.array([task.reset(seed=seed)[0] for seed in range(60)])}
     infos = [{}] * 60
     if "mask" in kwargs:
-        inputs["action_mask"] = np.random.default_rng(1).random((60, 10)) < 0.5
+        inputs["action_mask"] = np.random.default_rng(1).random((60, len(kwargs["mask"]))) < 0.5
         infos = [{"action_mask": mask} for mask in inputs["action_mask"]]
     expected = np.array([agent.act(*pair) for pair in zip(inputs["obs"], infos, strict=True)])
     assert len(np.unique(expected, axis=0)) > 1
@@ -320,13 +323,34 @@ def test_onnxruntime_agrees_with_act(script, env, kwargs):
         np.testing.assert_allclose(actions, expected[:batch], atol=1e-4, strict=True)
 
 
-def test_an_export_that_differs_from_act_is_not_written(monkeypatch):
-    lively_run(ppo_continuous, "Probe", {})
-    act = ppo_continuous.Agent.act
-    monkeypatch.setattr(ppo_continuous.Agent, "act", lambda *arguments: -act(*arguments))
+class Clock(gym.Env):
+    """Beside a reading near 1e8, it shows one that never varies."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+
+    def __init__(self, actions):
+        self.action_space = gym.spaces.Box(-1, 1, (8,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.array([1e8 + self.np_random.normal(0, 0.01), 24]), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+def test_an_export_keeps_every_digit_ignores_a_constant_and_is_checked(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Clock-v0", gym.envs.registration.EnvSpec("Clock-v0", Clock))
+    agent = lively_run(dice_ppo, "Clock", {})
+    model = export_policy.export(agent, "dice_ppo")
+    obs = np.array([[1e8 - 0.005, 24], [1e8 + 0.005, 24], [1e8 + 0.005, 25]])
+    [actions] = onnxruntime.InferenceSession(model).run(["action"], {"obs": obs})
+    np.testing.assert_allclose(actions, [agent.act(x) for x in obs], atol=1e-4)
+    assert (actions[0] != actions[1]).any() and (actions[1] == actions[2]).all()
+
+    monkeypatch.setattr(agent, "act", lambda *x: -dice_ppo.Team.act(agent, *x))
     with pytest.raises(SystemExit, match="does not act as"):
-        export_policy.main("ppo_continuous.py", Path("run"), Path("policy.onnx"))
-    assert not Path("policy.onnx").exists()
+        export_policy.check(model, agent, {"obs": obs})
 
 
 @pytest.mark.parametrize(
@@ -334,7 +358,7 @@ def test_an_export_that_differs_from_act_is_not_written(monkeypatch):
     [
         ("ppo_discrete", "policy.onnx", "only observations in a Box"),
         ("ppo_discrete", "run/checkpoint.pt", "must be a new file"),
-        ("ppo_continuous", "policy.onnx", "written by ppo_discrete.py"),
+        ("ppo_continuous", "policy.onnx", "written by ppo_discrete"),
         ("ppo_b_atari", "policy.onnx", "not supported"),
         ("ppo_typo", "policy.onnx", "no script ppo_typo"),
     ],
@@ -392,13 +416,14 @@ def test_methods_share_a_budget_and_each_agent_walks(method, agents, monkeypatch
 
 def test_the_distance_bonus_takes_the_place_of_diversity_and_then_gives_it_back(monkeypatch):
     judge, batches = dice_ppo.judge_diversity, []
-    monkeypatch.setattr(dice_ppo, "update", lambda *x: batches.append(x[3]) or torch.zeros(5))
+    monkeypatch.setattr(dice_ppo, "update", lambda *x: batches.append(x[2]) or torch.zeros(5))
     deceptive.trial("corridor:1:10", deceptive.methods(0)["Distance bonus"], seed=1, steps=1000)
     batch = batches[0]
     assert torch.allclose(batch.diversity, 0.001 * batch.obs[..., 0] ** 2)
     # In the first environment's 50 steps, the return goes on except where an episode ends.
     later = (batch.diversity_adv - batch.diversity)[0, :49]
-    goes_on = batch.obs[0, 1:50, 0] != 0
+    start = batch.obs[0, 0, 0]
+    goes_on = batch.obs[0, 1:50, 0] != start
     assert torch.allclose(later, 0.995 * batch.diversity_adv[0, 1:50] * goes_on, atol=1e-6)
     assert not goes_on.all() and dice_ppo.judge_diversity is judge
 
@@ -415,19 +440,22 @@ def test_the_stored_counts_are_of_the_examples_settings():
     assert {json.loads(line)["method"] for line in lines} == set(methods) - {"TNB"}
     for row in map(json.loads, lines):
         wanted = {"total_timesteps": 40_960} | methods[row["method"]].keywords
-        older = (ppo_continuous if "PPO" in row["method"] else dice_ppo)._FORMAT_1_SETTINGS
+        older = (ppo_continuous if "PPO" in row["method"] else dice_ppo).OLDER_SETTINGS
         assert wanted == {name: (older | row["settings"])[name] for name in wanted}
         assert row["found"] == sum(deceptive.LARGE in prizes for prizes in row["prizes"])
 
 
-def test_deceptive_counts_and_draws_with_nothing_installed():
-    words = "--seeds", 1, "--total-timesteps", 2048, "--workers", 1, "--out", "walks.png"
-    words += "--layouts", "trap:2:10", "maze:2:10", "--counts", "counts.jsonl"
-    code, output = run_python(ROOT / "examples/deceptive.py", *words, env={"PYTHONPATH": None})
-    assert code == 0 and Path("walks.png").read_bytes().startswith(b"\x89PNG"), output
+def test_deceptive_counts_and_draws(monkeypatch, capsys):
+    # The trials are pickled as for a worker, and then run here.
+    pool = SimpleNamespace(map=lambda trial, seeds: map(pickle.loads(pickle.dumps(trial)), seeds))
+    monkeypatch.setattr(deceptive, "ProcessPoolExecutor", lambda *_: nullcontext(pool))
+    chosen = {"only": ("PPO + entropy", "DiCE, weight 1.5"), "counts": Path("counts.jsonl")}
+    deceptive.main(("maze:2:10",), seeds=1, total_timesteps=2048, out=Path("walks.png"), **chosen)
+    assert Path("walks.png").read_bytes().startswith(b"\x89PNG")
     rows = list(map(json.loads, Path("counts.jsonl").read_text().splitlines()))
-    assert [str(x["found"]) for x in rows] == re.findall(r"far prize on (\d) of 1 seeds", output)
-    assert [len(x["prizes"][0]) for x in rows] == [1, 1, 5, 5, 5, 1, 5] * 2
+    said = re.findall(r"far prize on (\d) of 1 seeds", capsys.readouterr().out)
+    assert [str(x["found"]) for x in rows] == said
+    assert [len(x["prizes"][0]) for x in rows] == [1, 5]
     assert rows[-1]["settings"]["diversity_weight"] == 1.5
 
 

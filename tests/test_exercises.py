@@ -4,16 +4,16 @@ import importlib
 import inspect
 import json
 import runpy
-import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import tyro
 
 import ppo_discrete
 from benchmarks.studies import flags
-from helpers import ROOT, run_python, tiny
+from helpers import tiny
 from lessons.exercises import answers, check, train
 from lessons.exercises.key import EXERCISES
 
@@ -67,11 +67,12 @@ def barrier_objective(ratio, adv, distance, mu, delta):
 """
 
 
-def test_a_students_file_from_the_command_line():
+def test_a_students_file(capsys):
     Path("mine.py").write_text("\ufeff" + STUDENT, "utf-8", newline="\r\n")
-    words = "-m", "lessons.exercises.check", "--answers", "mine.py"
-    code, said = run_python(*words, env={"PYTHONPATH": str(ROOT)})
-    assert code == 1 and said.endswith("1 of 12 are right.\n")
+    with pytest.raises(SystemExit) as stop:
+        tyro.cli(check.main, args=["--answers", "mine.py"])
+    said = capsys.readouterr().out
+    assert stop.value.code == 1 and said.endswith("1 of 12 are right.\n")
     for line in (
         "clipped_objective: right",
         "gae: this treats a time limit as the end\n    reward = [[1.0], [2.0], [6.0]]",
@@ -96,12 +97,10 @@ def train_with(monkeypatch):
         stock = dict(vars(module))
         for name in "argv", "orig_argv", "path":
             monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-        handler = signal.getsignal(signal.SIGTERM)
         try:
             train.main(lesson, words, answers=Path("mine.py"))
         finally:
             vars(module).update(stock)
-            signal.signal(signal.SIGTERM, handler)
 
     return run
 

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import filelock
@@ -13,6 +14,8 @@ import tyro
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
+import dice_ppo
+import dice_sac
 import ppo_continuous
 import ppo_discrete
 from helpers import ALL, ROOT, each, train
@@ -55,7 +58,11 @@ def made_up(curves=None, script=ppo_continuous, finished=True, **settings):
     return Record(Path("run"))
 
 
-USUAL, LONGER = ppo_continuous.Args(total_timesteps=1e5).learning_rate, {"total_timesteps": 400_000}
+def options_of(command):
+    return ppo_continuous.parse_env_kwargs(word for x in command.env_kwargs for word in x)
+
+
+USUAL, LONGER = ppo_continuous.Args(total_timesteps=1e5).first_lr, {"total_timesteps": 400_000}
 WARNINGS = [
     ("No episode ended", {RETURN: None}, {}, {"env_kwargs": {"max_episode_steps": 1000}}),
     ("No episode ended", {RETURN: None}, {"num_envs": 50}, LONGER),
@@ -93,7 +100,7 @@ def test_a_fault_is_named_first_and_its_command_mends_it(sign, curves, settings,
     words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])
     assert words[:2] == ["python", str(ROOT / "ppo_continuous.py")]
     command = tyro.cli(ppo_continuous.Command, args=words[2:])
-    given = vars(command.args) | {"env_kwargs": ppo_continuous.parse_env_kwargs(command.env_kwargs)}
+    given = vars(command.args) | {"env_kwargs": options_of(command)}
     expected = {"total_timesteps": 100_000, "seed": 7} | settings | wanted
     assert given == vars(ppo_continuous.Args(**expected))
 
@@ -154,6 +161,30 @@ def test_an_older_run_goes_on_testing_as_often_as_it_did(ppolab):
     assert "--test-every 1000 -- --resume run\n" in ppolab("show", "run")[1]
 
 
+@each([ppo_continuous, dice_ppo, dice_sac])
+def test_an_older_runs_command_suits_the_script_that_it_names(script):
+    shutil.copytree(ROOT / "tests/fixtures/format-2-f49d4e3" / script.SCRIPT, "run")
+    result = json.loads(Path("run/result.json").read_text())
+    (copy := Path(f"run/script-{result['source']}.py")).touch()
+    _, named, *words = shlex.split(Record(Path("run")).command({}))
+    typed = {x[2:].removeprefix("no-").replace("-", "_") for x in words if x.startswith("--")}
+    assert named == str(copy) and typed <= result["settings"].keys()
+
+    copy.unlink()
+    _, named, *words = shlex.split(Record(Path("run")).command({}))
+    assert named == str(ROOT / f"{script.SCRIPT}.py")
+    given, then = tyro.cli(script.Command, args=words).args, script.load("run").args
+    for name in "seed", "norm_reward", "action_masks", "first_lr":
+        assert getattr(given, name, None) == getattr(then, name, None)
+
+
+def test_the_tests_of_an_older_run_go_on_with_todays_script(ppolab):
+    result = made_up({"test/return": X}, finished=False).result
+    Path("run/result.json").write_text(json.dumps(result | {"source": "abc"}))
+    Path("run/script-abc.py").write_text("class Run: ...")
+    assert f"train {ROOT / 'ppo_continuous.py'} --test-every" in ppolab("show", "run")[1]
+
+
 @each(ALL)
 def test_a_real_run_of_every_script_is_drawn(script, ppolab, figures):
     train(
@@ -177,7 +208,7 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
     words = shlex.split(said.split("Try next:\n")[1].splitlines()[0])[2:]
     command = tyro.cli(ppo_discrete.Command, args=words)
     assert command.args.env_id == odd["env_id"]
-    assert ppo_discrete.parse_env_kwargs(command.env_kwargs) == odd["env_kwargs"]
+    assert options_of(command) == odd["env_kwargs"]
     lines = {axes.get_title(): len(axes.lines) for axes in figures[0].axes}
     assert lines["info/cost_$_$"] == 1 and lines["return"] == 2
     SAVE(figures[0], "rendered.png")  # Read as mathematics, these titles would raise an error.
@@ -189,7 +220,7 @@ def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
     Path("own/ppo_discrete.py").write_text(text, "utf-8")
     sizes = "--num-steps", 40, "--num-envs", 4, "--update-epochs", 1, "--run-dir", "run"
     said = ppolab("train", "own/ppo_discrete.py", "--test-every", 960, "--stop-at", 0, "--", *sizes)
-    assert "best.gif --script own/ppo_discrete.py" in said[1]
+    assert ".gif --script own/ppo_discrete.py" in said[1]
     said = ppolab("show", "run/checkpoint.pt")[1]
     assert re.search(r"python run/script-\w+\.py .*--gamma 0.997", said)
     assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 .*-- --resume run\n", said)

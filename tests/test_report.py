@@ -101,7 +101,8 @@ def test_report_and_show_agree_with_a_run_of_many_copies_whose_log_is_cut(script
     sizes = {"num_envs": 128, "num_steps": 16, "total_timesteps": 128 * 64}
     _, result = train(script, env_id="CartPole-v1", env_kwargs={}, run_dir="runs/a", **sizes)
     own = report.number(result["reward_last_tenth"])
-    assert own != report.number(result["reward_100"])
+    path = Path("runs/a/result.json")  # The other score must not pass for it by chance.
+    path.write_text(json.dumps(result | {"reward_100": -1.0, "mean_reward_100": -1.0}))
     (log,) = Path("runs/a").glob("events.*")
     for share in 1, 0.9, 0:
         log.write_bytes(log.read_bytes()[: int(share * log.stat().st_size)])
@@ -244,7 +245,7 @@ def test_methods_that_met_are_compared_although_another_is_elsewhere():
 
 
 def test_equal_and_missing_settings_do_not_split_a_method(monkeypatch):
-    monkeypatch.setattr(ppo_discrete, "_FORMAT_1_SETTINGS", {"new": 1.0}, raising=False)
+    monkeypatch.setattr(ppo_discrete, "OLDER_SETTINGS", {"new": 1.0})
     store("a", 1, settings={"total_timesteps": 50000})
     store("b", 3, 2, {"total_timesteps": 5e4, "new": 1, "workers": 4})
     store("c", 7, 3, {"total_timesteps": 9, "new": 1, "unknown": True})
@@ -252,6 +253,16 @@ def test_equal_and_missing_settings_do_not_split_a_method(monkeypatch):
         "ppo_discrete --total-timesteps 50000": "2.00",
         "ppo_discrete --total-timesteps 9 --unknown": "7.00",
     }
+
+
+def test_old_and_new_runs_differ_only_in_what_was_chosen():
+    new = {"total_timesteps": 1e5, "learning_rate": None}
+    old = new | {"learning_rate": 0.00128, "workers": 1, "constant_var": 1.0}
+    store("old", 1, 1, old, script="ppo_continuous")
+    store("new", 3, 2, new, script="ppo_continuous")
+    assert [row[1:4:2] for row in rows(page())] == [["ppo_continuous", "2.00"]]
+    store("other", 7, 3, old | {"constant_var": 0.0}, script="ppo_continuous")
+    assert {row[1]: row[3] for row in rows(page())}["ppo_continuous --constant-var 0.0"] == "7.00"
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,32 @@
 """Running studies, here and on Ray."""
 
+import itertools
 import json
 import os
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, field, make_dataclass, replace
+from dataclasses import asdict, make_dataclass, replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+import dice_ppo
+import ppo_continuous
 import ppo_discrete
 from benchmarks import lessons, manual, studies, sweep
 from benchmarks.studies import STUDIES, Job, flags
-from helpers import ALL, ROOT, launch, tiny
+from helpers import ALL, ROOT, curve, each, launch, tiny
 from ppolab import compare, report
-from ppolab.cluster import launch_packed, unpack
+from ppolab.cluster import _device, launch_packed, unpack
 
 # A trainer that needs no torch. It records what it was given, or waits to be stopped.
 STUB = """
 import json, os, signal, sys, time
 from pathlib import Path
-SCRIPT = "{name}"
+SCRIPT, FORMAT = "{name}", 3
 folder = Path(sys.argv[-1].partition("=")[2])
 folder.mkdir(parents=True, exist_ok=True)
 if "--wait" in sys.argv:
@@ -45,25 +48,29 @@ def job(seed, variant="tiny", **changes):
     return Job("ppo_discrete", variant, settings | changes)
 
 
-def break_off(job, monkeypatch):
-    """Leave the job's run as a Ctrl-C after its first rollout would."""
-    log = ppo_discrete.Run.log
+def break_off(job, monkeypatch, updates=1):
+    """Leave the job's run as a stop after so many updates would."""
+    learn = ppo_discrete.learn
 
-    def log_and_stop(*arguments, **options):
-        log(*arguments, **options)
+    def learn_and_stop(*arguments):
+        yield from itertools.islice(learn(*arguments), updates)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ppo_discrete.Run, "log", log_and_stop)
+        patch.setattr(ppo_discrete, "learn", learn_and_stop)
         ppo_discrete.train(ppo_discrete.Args(**job.settings, run_dir=f"runs/{job.name}"))
 
 
 def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
     fresh, broken, hopeless = jobs = [job(1), job(2), Job("hopeless", "tiny", job(3).settings)]
+    break_off(fresh, monkeypatch, updates=0)  # It has no checkpoint, and so starts again.
     break_off(broken, monkeypatch)
+    assert [len([*Path("runs", x.name).glob("*.pt")]) for x in (fresh, broken)] == [0, 1]
     assert sweep.sweep(jobs, Path("runs"), Path("summaries"), 2, None) == 1
     assert "hopeless.py" in capsys.readouterr().err
     assert [x.summary(Path("summaries"))["steps"] for x in (fresh, broken)] == [96, 96]
+    for x in fresh, broken:
+        assert [step for step, _ in curve(f"runs/{x.name}", "charts/SPS")] == [*range(16, 97, 16)]
     assert len(list(Path("runs", broken.name).glob("events*"))) == 2
     assert hopeless.summary(Path("summaries")) is None
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("ran a finished job again"))
@@ -228,7 +235,7 @@ def test_a_lessons_run_is_read_from_its_own_file_until_it_is_stored_again(monkey
 
 
 def test_a_setting_that_an_older_run_lacks_has_the_value_of_that_time(monkeypatch):
-    monkeypatch.setattr(ppo_discrete, "_FORMAT_1_SETTINGS", {"gamma": 0.5}, raising=False)
+    monkeypatch.setattr(ppo_discrete, "OLDER_SETTINGS", {"gamma": 0.5})
     settings = asdict(ppo_discrete.Args(**job(1).settings))
     del settings["gamma"], settings["threads"]
     assert job(1, gamma=0.5).matches({"settings": settings})
@@ -236,15 +243,26 @@ def test_a_setting_that_an_older_run_lacks_has_the_value_of_that_time(monkeypatc
     assert job(1, gamma=0.9).matches({"settings": settings | {"gamma": 0.9}})
 
 
-def test_older_runs_saw_every_mask_of_a_stock_task_but_maybe_not_of_a_users(monkeypatch):
-    masks = "action_masks", str, field(default="any", kw_only=True)
-    args = make_dataclass("Args", [masks], bases=(ppo_discrete.Args,), frozen=True)
-    monkeypatch.setattr(ppo_discrete, "Args", args)
-    monkeypatch.setattr(ppo_discrete, "_FORMAT_1_SETTINGS", {"action_masks": "info"}, raising=False)
-    for env_id, same in ("Taxi-v4", True), ("mine:Maze-v0", False):
-        settings = asdict(args(**job(1, env_id=env_id).settings))
-        del settings["action_masks"]
-        assert job(1, env_id=env_id).matches({"settings": settings}) == same
+@pytest.mark.parametrize(
+    ("script", "env_id", "same"),
+    [
+        (ppo_discrete, "Taxi-v4", True),
+        (ppo_discrete, "mine:Maze-v0", False),
+        (dice_ppo, "CartPole-v1", True),
+        (dice_ppo, "Taxi-v4", False),
+    ],
+)
+def test_an_older_run_counts_only_if_it_can_have_missed_no_mask(script, env_id, same):
+    settings = asdict(script.Args(env_id=env_id))
+    del settings["action_masks"]
+    assert Job(script.SCRIPT, "default", {"env_id": env_id}).matches({"settings": settings}) == same
+
+
+def test_a_step_size_that_follows_the_budget_matches_its_number():
+    default = Job("ppo_continuous", "default", {"total_timesteps": 100_000})
+    settings = asdict(ppo_continuous.Args(**default.settings)) | {"constant_var": 1, "workers": 2}
+    for rate, same in (None, True), (0.00128, True), (0.0004, False):
+        assert default.matches({"settings": settings | {"learning_rate": rate}}) == same
 
 
 @pytest.fixture(scope="module")
@@ -295,18 +313,24 @@ def stubs(*names):
 
 
 def test_ray_jobs_see_the_gpu_that_they_reserve_and_the_users_module(cluster):
-    scripts = stubs("ppo_discrete", "ppo_b_atari", "dice_sac")
-    compare.main(scripts, seeds=(1,), vary=(("device=auto,cpu,cuda:3",),), ray=cluster)
+    scripts = stubs("ppo_discrete", "dice_sac")
+    compare.main(scripts, seeds=(1,), vary=(("device=auto,cuda:3",),), ray=cluster)
     seen = {}
     for path in Path("comparison").rglob("result.json"):
         run = json.loads(path.read_text())
         assert run["module"] == 7 and Path(run["words"][0]).stem == run["script"]
         devices = [word for word in run["words"] if word.startswith(("auto", "cpu", "cuda"))]
         seen[run["script"], devices[0]] = run["gpus"], devices[-1]
-    for script, auto in ("ppo_discrete", ""), ("ppo_b_atari", "0"), ("dice_sac", "0"):
+    for script, auto in ("ppo_discrete", ""), ("dice_sac", "0"):
         assert seen[script, "auto"] == (auto, "auto")
-        assert seen[script, "cpu"] == ("", "cpu")
         assert seen[script, "cuda:3"] == ("0", "cuda")
+
+
+@each(ALL)
+def test_auto_takes_a_gpu_only_in_the_scripts_that_would_use_it(script):
+    source = Path(script.__file__).read_text("utf-8")
+    assert (_device(source, []) == "auto") == (script.SCRIPT in ("ppo_b_atari", "dice_sac"))
+    assert _device(source, ["--device", "cpu"]) == "cpu"
 
 
 def test_a_gpu_job_does_not_wait_on_a_cluster_with_none(cluster, monkeypatch, capsys):
@@ -363,5 +387,5 @@ def test_every_job_is_valid_and_a_name_means_one_thing():
         if not (kinds := {(x.script, k, type(v)) for k, v in x.settings.items()}) <= parsed:
             parsed |= kinds
             command = script.tyro.cli(script.Command, args=flags(x.settings))
-            typed = script.parse_env_kwargs(command.env_kwargs)
+            typed = script.parse_env_kwargs(word for x in command.env_kwargs for word in x)
             assert replace(command.args, env_kwargs=typed) == script.Args(**x.settings)

@@ -68,7 +68,7 @@ def _loss(log_prob: Tensor, adv: Tensor) -> Tensor:
 
 
 def _log_prob(mean: Tensor, log_std: Tensor, action: Tensor) -> Tensor:
-    return ppo_continuous.Gaussian(mean, log_std).log_prob(action)
+    return ppo_continuous.gaussian(mean, log_std.exp()).log_prob(action)
 
 
 def _times(factor: float, formula: _Formula) -> _Formula:
