@@ -288,9 +288,8 @@ def judge_task(team: "Team", rows: Rollout, args: Args) -> tuple[Tensor, ...]:
 def gae_by_row(rows: Rollout, value: Tensor, next_value: Tensor, lam: float, args: Args) -> Tensor:
     """`gae` for rows (K, B), which are cut into their environments' T steps, and joined again."""
     columns = rows.reward, value, next_value, rows.terminated, rows.ended
-    reward, value, next_value, terminated, ended = (
-        x.reshape(-1, args.num_steps).T for x in columns
-    )
+    by_time = (x.reshape(-1, args.num_steps).T for x in columns)
+    reward, value, next_value, terminated, ended = by_time
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, lam)  # (T, environments)
     return adv.T.reshape(args.num_agents, -1)
 
@@ -756,10 +755,8 @@ class Adam(nn.Module):
 
     def __init__(self, weights: list[nn.Parameter], lr: float = 0) -> None:
         super().__init__()
-        self.weights, agents = (
-            [x for x in weights if x.requires_grad and x.numel()],
-            len(weights[0]),
-        )
+        self.weights = [x for x in weights if x.requires_grad and x.numel()]
+        agents = len(weights[0])
         fits = all(x.shape[:1] == (agents,) for x in self.weights)
         require(fits, f"every weight needs a first dimension of {agents}, as in TeamMLP.")
         self.sizes = [x.numel() // agents for x in self.weights]
@@ -1165,7 +1162,7 @@ def check_settings(args: Args) -> None:
     require(args.num_iterations, f"--total-timesteps {args.total_timesteps} must cover {rollout}.")
     require(args.batch_size <= 2e7, f"{rollout} is over the limit of 20 million.")
     samples = args.batch_size if args.collaborate else args.batch_size // args.num_agents
-    require(args.num_minibatches <= samples, f"--num-minibatches is too high for {rollout}.")
+    require(args.num_minibatches <= samples, f"--num-minibatches must fit {rollout}.")
     require(not args.async_envs or args.num_envs <= 1024, "--async-envs takes 1024 at most.")
     require(args.num_envs % args.num_agents == 0, "--num-envs must be a multiple of --num-agents.")
     last = args.num_agents - 1
@@ -1232,8 +1229,9 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
         agent = Agent(env, args).eval()
-        scaled = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
-        if scaled or "NormalizeObservation" in str(env):
+        while hasattr(env, "env") and not hasattr(env, "obs_rms"):
+            env = env.env
+        if hasattr(env, "obs_rms"):
             fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
             require("settings" in checkpoint, fault)
             print(fault)  # A run that was trained with one still opens.
@@ -1243,7 +1241,8 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
         agent.load_state_dict(checkpoint["state"].get("agent", agent.state_dict()))
     except RuntimeError as error:
         raise RunError(f"the saved networks do not fit this script or task. {own}") from error
-    agent.masked = checkpoint.get("masked", False)
+    if checkpoint.get("masked"):  # Another task may have no masks.
+        agent.masked = args.env_id == checkpoint["settings"]["env_id"]
     probed = "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]
     if probed and not acts_as_before(agent, *checkpoint["probes"]):
         fault = "the agent does not act as it did: a space or the script has changed."
@@ -1255,8 +1254,12 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
 
 
 def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
-    same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
-    return int(same.sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
+    with suppress(ValueError, RuntimeError):  # Failing at them is acting otherwise too.
+        centre = torch.tensor(getattr(agent.to_env, "centre", 0)).flatten()
+        size = 0 if agent.discrete else (then - centre).abs().max().item()
+        same = probe(agent, observations).isclose(then, rtol=1e-6, atol=0.03 * size)
+        return int(same.all(1).sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
+    return False
 
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
@@ -1318,7 +1321,8 @@ class Run(ExitStack):
         if self.steps:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
         # purge_step hides any curves that were logged after the checkpoint.
-        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
+        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1, flush_secs=1)
+        self.callback(self.writer.close)
         self.writer.add_text("settings", f"    {self.settings}", self.steps)  # Not as Markdown.
         print(f"Saving to {self.folder}", flush=True)
         self.last_step = args.num_iterations * args.batch_size
@@ -1460,11 +1464,8 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     checkpoint = read_checkpoint(run_dir)
     saved = checkpoint["settings"]
     unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
-    require(
-        not unknown,
-        f"{FILE.name} has no setting {unknown}. If a copy has it, use the run's script-*.py.",
-    )
-    args = Args(**saved | changes | {"run_dir": run_dir})
+    require(not unknown, f"{FILE.name} has no setting {unknown}. Try the run's own script-*.py.")
+    args = Args(**saved | {"env_kwargs": {}} | changes | {"run_dir": run_dir})
     if args.env_id == saved["env_id"]:  # Another task has options of its own.
         args = replace(args, env_kwargs=merge(saved["env_kwargs"], args.env_kwargs))
     check_settings(args)
@@ -1527,7 +1528,8 @@ def play(agent: Agent, env: Any, sample: bool, seed: int | None = None) -> Itera
     # With no time limit, an agent that goes round in circles would never be done.
     limits = env.spec.max_episode_steps, env.spec.kwargs.get("max_episode_steps"), 100_000
     for _ in range(int(max(x or 0 for x in limits))):
-        info = (info or {}) | {"action_mask": agent.masks.find(obs, info or {}, method)}
+        if (mask := agent.masks.find(obs, info or {}, method)) is not None:
+            info = {"action_mask": mask}
         action = agent.act(obs, info, sample)
         if not isinstance(env, gym.Env):  # It is a batched simulator with one copy.
             action = as_given(np.array([action]), obs)
@@ -1566,7 +1568,8 @@ def picture(env: Any) -> Image.Image:
 def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
     """Read `key=value` or `key value` pairs. A value is a Python literal, or else text."""
     kwargs, rest = {}, iter(words)
-    names = {"true": "True", "false": "False", "none": "None", "null": "None", "inf": "1e999"}
+    names = {"true": "True", "false": "False", "none": "None", "null": "None"}
+    names |= {"inf": "1e999", "-inf": "-1e999"}
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")

@@ -822,9 +822,7 @@ def check_settings(args: Args) -> None:
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
     require(args.num_iterations, f"--total-timesteps {args.total_timesteps} must cover {rollout}.")
     require(args.batch_size <= 2e7, f"{rollout} is over the limit of 20 million.")
-    require(
-        args.num_minibatches <= args.batch_size, f"--num-minibatches is too high for {rollout}."
-    )
+    require(args.num_minibatches <= args.batch_size, f"--num-minibatches must fit {rollout}.")
     require(not args.async_envs or args.num_envs <= 1024, "--async-envs takes 1024 at most.")
 
 
@@ -889,8 +887,9 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
         agent = Agent(env, args).eval()
-        scaled = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
-        if scaled or "NormalizeObservation" in str(env):
+        while hasattr(env, "env") and not hasattr(env, "obs_rms"):
+            env = env.env
+        if hasattr(env, "obs_rms"):
             fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
             require("settings" in checkpoint, fault)
             print(fault)  # A run that was trained with one still opens.
@@ -909,8 +908,11 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
 
 
 def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
-    same = probe(agent, observations).isclose(then, 0.03, 0.03 * then.std().item()).all(1)
-    return int(same.sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
+    with suppress(ValueError, RuntimeError):  # Failing at them is acting otherwise too.
+        size = (then - torch.tensor(agent.to_env.centre).flatten()).abs().max().item()
+        same = probe(agent, observations).isclose(then, rtol=1e-6, atol=0.03 * size)
+        return int(same.all(1).sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
+    return False
 
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
@@ -971,7 +973,8 @@ class Run(ExitStack):
         if self.steps:  # TensorBoard orders its files by the second in which they began.
             time.sleep(1 - time.time() % 1)
         # purge_step hides any curves that were logged after the checkpoint.
-        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.steps + 1))
+        self.writer = SummaryWriter(self.folder, purge_step=self.steps + 1, flush_secs=1)
+        self.callback(self.writer.close)
         self.writer.add_text("settings", f"    {self.settings}", self.steps)  # Not as Markdown.
         print(f"Saving to {self.folder}", flush=True)
         self.last_step = args.num_iterations * args.batch_size
@@ -1129,11 +1132,8 @@ def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tup
     checkpoint = read_checkpoint(run_dir)
     saved = checkpoint["settings"]
     unknown = ", ".join((saved | changes).keys() - vars(Args()).keys())
-    require(
-        not unknown,
-        f"{FILE.name} has no setting {unknown}. If a copy has it, use the run's script-*.py.",
-    )
-    args = Args(**saved | changes | {"run_dir": run_dir})
+    require(not unknown, f"{FILE.name} has no setting {unknown}. Try the run's own script-*.py.")
+    args = Args(**saved | {"env_kwargs": {}} | changes | {"run_dir": run_dir})
     if args.env_id == saved["env_id"]:  # Another task has options of its own.
         args = replace(args, env_kwargs=merge(saved["env_kwargs"], args.env_kwargs))
     check_settings(args)
@@ -1233,7 +1233,8 @@ def picture(env: Any) -> Image.Image:
 def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
     """Read `key=value` or `key value` pairs. A value is a Python literal, or else text."""
     kwargs, rest = {}, iter(words)
-    names = {"true": "True", "false": "False", "none": "None", "null": "None", "inf": "1e999"}
+    names = {"true": "True", "false": "False", "none": "None", "null": "None"}
+    names |= {"inf": "1e999", "-inf": "-1e999"}
     for word in rest:
         key, equals, text = word.partition("=")
         text = text if equals else next(rest, "")

@@ -49,6 +49,7 @@ OWN = {
     "FREE_SETTINGS": "ppo_b_atari",
     "train": "ppo_b_atari dice_sac",
     "make_agent": "ppo_discrete ppo_b_atari dice_ppo dice_sac",
+    "acts_as_before": "ppo_discrete+ppo_b_atari dice_ppo",
     "probe": "ppo_discrete+dice_ppo",
     "make_env": "ppo_discrete ppo_b_atari",
     "Run": "ppo_discrete dice_ppo dice_sac",
