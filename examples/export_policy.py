@@ -171,4 +171,5 @@ if __name__ == "__main__":
     # The exporter's remarks on torchvision and on its own internals concern no agent of ours.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+    warnings.filterwarnings("ignore", "# The axis name", UserWarning)
     tyro.cli(main)
