@@ -7,7 +7,7 @@ run: .venv/installed-requirements
 	$(BIN)/python ppo_discrete.py
 
 # The maths, and one tiny run of each script.
-MATHS := ppo_maths ppo_additions barrier dice released_updates
+MATHS := ppo_maths ppo_additions barrier dice dice_ppo dice_sac released_updates
 quick: .venv/installed-requirements-dev
 	$(BIN)/python -m pytest -q $(MATHS:%=tests/test_%.py) tests/test_learn.py::test_a_tiny_run
 
