@@ -79,8 +79,8 @@ class Args:
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
 
-    # The paper's settings, at values of our own.
-    num_agents: Annotated[int, 1, 256] = 5  # The team's size. One alone differs from its past.
+    # The settings of DiCE's paper and of its PPO, many at values of our own.
+    num_agents: Annotated[int, 1, 256] = 5  # The team's size.
     num_envs: Count = 20  # Environments of the whole team, a multiple of its size.
     num_steps: Count = 50  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 5  # Passes over each rollout. More learn more from it, and drift more.
@@ -112,13 +112,13 @@ class Args:
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
-    # Our additions.
+    # Rarer additions. Some are ours, and the manual gives the sources of the others.
     diversity_weight: Weight = 0.7  # How far diversity turns the step. The paper's bisector is 1.
     center_diversity: bool = False  # Subtract the diversity return's mean.
     norm_critic: bool = True  # Give the critics LayerNorm and ReLU.
     critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
-    init_noise: Positive = 1.0  # Length of the first action noise, where the bounds are -1 and 1.
+    init_noise: Positive = 1.0  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     init_log_std: Annotated[float, -20, 20] | None = None  # If given, it replaces init_noise.
 
     @property
@@ -136,7 +136,7 @@ def learn(
     """Train the team in place, and yield the progress after each rollout."""
     prepare(team, args)
     training = training or Training(team, args)  # A run that resumes brings its own.
-    # The seeds depend on how much the team has seen, so that a second call meets new episodes.
+    # The environments are seeded by the steps so far, so that a second call meets new episodes.
     simulator = Simulator(envs, team, args, training.steps or int(team.normaliser.count))
     fast_update = compiled(update) if args.compile else update
 
@@ -150,7 +150,7 @@ def learn(
         team.eval()  # If you add dropout, it is on only in the update.
         raw = collect(team, simulator, args.num_steps)
         team.masked |= bool(raw.illegal.any())
-        if first := team.normaliser.count == 0:  # It had no statistics, and so played at random.
+        if first := team.normaliser.count == 0:  # The first rollout has no statistics to go by.
             team.normaliser.observe(raw.obs)
         rollout = scale(team, training, raw, args)
 
@@ -166,7 +166,7 @@ def learn(
                 cosine += fast_update(team, training, batch, rows, args)
         team.eval()
 
-        # 4. Adapt and report. The normaliser moves only now, so the update saw what really played.
+        # 4. Adapt and report. The normaliser has waited, so that the update saw what the team saw.
         delayed_update(team.target_actor, team.actor, args.tau if args.delayed_update else 1)
         if not first:
             team.normaliser.observe(raw.obs)
@@ -428,7 +428,7 @@ def fuse_gradients(task: Tensor, diversity: Tensor, weight: float = 1) -> Tensor
     p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
     from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
 
-    A w above 1 leans to diversity, and d may oppose the task. Then q = p < 0, which turns g round.
+    If w > 1, d may oppose the task. Then q = p < 0, so g points against d and still helps the task.
     """
     middle = unit(task) + weight * unit(diversity)
     # Opposite gradients have no bisector: all that is left of their sum is rounding error.
@@ -480,7 +480,7 @@ def delayed_update(target: nn.Module, network: nn.Module, tau: float) -> None:
 def adapt_kl_coef(beta: Tensor, kl: Tensor, target: float) -> Tensor:
     """Double beta if KL > 1.5 * target, and halve it if KL < target / 1.5."""
     factor = torch.where(kl > 1.5 * target, 2.0, torch.where(kl < target / 1.5, 0.5, 1.0))
-    return (beta * factor).clamp(1e-4, 1e4)  # From further out, it would never come back.
+    return (beta * factor).clamp(1e-4, 1e4)  # These limits let beta recover quickly.
 
 
 # ---- The team ------------------------------------------------------------------------------------
@@ -825,7 +825,7 @@ def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEn
 
 class SideBySide(SyncVectorEnv):
     def step(self, actions: Any) -> Any:
-        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        """As Gymnasium's step, but faster, because observations here are always flat."""
         rows, info = [], dict[str, Any]()
         for i, env in enumerate(self.envs):
             obs, reward, terminated, truncated, own = env.step(actions[i])
@@ -1090,6 +1090,8 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
+    if "NormalizeObservation" in str(env):
+        print("NormalizeObservation's statistics are not saved with the agent.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
@@ -1228,13 +1230,12 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
+        inner = env
+        while hasattr(inner, "env") and not hasattr(inner, "obs_rms"):
+            inner = inner.env
+        fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
+        require("settings" in checkpoint or not hasattr(inner, "obs_rms"), fault)
         agent = Agent(env, args).eval()
-        while hasattr(env, "env") and not hasattr(env, "obs_rms"):
-            env = env.env
-        if hasattr(env, "obs_rms"):
-            fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
-            require("settings" in checkpoint, fault)
-            print(fault)  # A run that was trained with one still opens.
     source = ["*", *checkpoint.get("sources", [])][-1]
     own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
     try:
@@ -1243,29 +1244,39 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
         raise RunError(f"the saved networks do not fit this script or task. {own}") from error
     if checkpoint.get("masked"):  # Another task may have no masks.
         agent.masked = args.env_id == checkpoint["settings"]["env_id"]
-    probed = "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]
-    if probed and not acts_as_before(agent, *checkpoint["probes"]):
+    if "probes" in checkpoint and not acts_as_before(agent, checkpoint):
         fault = "the agent does not act as it did: a space or the script has changed."
-        task = "env_id", "env_kwargs", "action_masks"
-        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in task)
+        saved, harmless = checkpoint["settings"], {"max_episode_steps": 0, "render_mode": 0}
+        asked = args.env_kwargs | harmless != saved["env_kwargs"] | harmless
+        asked |= (args.env_id, args.action_masks) != (saved["env_id"], saved["action_masks"])
         require(asked, f"{fault} {own}")
         print(f"Warning: {fault}", file=sys.stderr)
     return agent
 
 
-def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+def acts_as_before(agent: Agent, checkpoint: dict[str, Any]) -> bool:
+    agent = deepcopy(agent)  # The probes are of the member that played then.
+    agent.args = replace(agent.args, agent=checkpoint["settings"]["agent"])
+    observations, then, *features = checkpoint["probes"]
+    if checkpoint["sources"][-1:] == [SOURCE]:  # Its draws may depend on more than is saved.
+        observations, then = observations[:16], then[:16]
     with suppress(ValueError, RuntimeError):  # Failing at them is acting otherwise too.
-        centre = torch.tensor(getattr(agent.to_env, "centre", 0)).flatten()
-        size = 0 if agent.discrete else (then - centre).abs().max().item()
-        same = probe(agent, observations).isclose(then, rtol=1e-6, atol=0.03 * size)
+        if features and features != [flatten(agent.space, observations[0]).tolist()]:
+            return False  # The parts of an observation come in another order.
+        centre = then if agent.discrete else torch.tensor(vars(agent.to_env)["centre"]).flatten()
+        size = (then - centre).abs()
+        slack = 0.03 * (size + size[:16].max()) + 1e-6 * then.abs()
+        same = (probe(agent, observations) - then).abs() <= slack
         return int(same.all(1).sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
     return False
 
 
+@torch.random.fork_rng(devices=[])
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
-    """The agent's actions at some raw observations, by which to tell later that it is the same."""
-    raw = tree_map_only(Tensor, Tensor.numpy, observations)
-    actions = [agent.act(obs, {"action_mask": None}) for obs in raw]
+    """The agent's likeliest actions at 16 raw observations, and seeded draws at any more."""
+    torch.default_generator.manual_seed(0)
+    raw = enumerate(tree_map_only(Tensor, Tensor.numpy, observations))
+    actions = [agent.act(obs, {"action_mask": None}, sample=i >= 16) for i, obs in raw]
     return torch.tensor(np.array(actions, float)).view(len(actions), -1)
 
 
@@ -1305,7 +1316,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, training.scoreboard
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent}
@@ -1357,9 +1368,10 @@ class Run(ExitStack):
         players = self.scoreboard.players(progress)
         groups = {f"agent_{k}": players == k for k in range(self.args.num_agents)}
         for group, own in (groups | {"charts": players >= 0}).items():
-            for step in np.unique(ends[own]):
-                for tag, x in ("return", progress.returns), ("length", progress.lengths):
-                    mean = np.mean(x, where=own & (ends == step))
+            places, point, counts = np.unique(ends[own], return_inverse=True, return_counts=True)
+            for tag, x in ("return", progress.returns), ("length", progress.lengths):
+                means = np.bincount(point, np.array(x)[own]) / counts
+                for step, mean in zip(places, means, strict=True):
                     self.writer.add_scalar(f"{group}/episodic_{tag}", mean, step)
         if progress.returns:
             self.ending = [x for x in self.ending if x[0] > 0.9 * progress.steps]
@@ -1400,10 +1412,12 @@ class Run(ExitStack):
         }
         with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
             space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
-            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
+            count = 32 if self.agent.device.type == "cpu" else 16  # A GPU draws other noise.
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(count)])
             for obs in drawn if is_minigrid(space) else []:
                 obs["image"] %= 3  # Its space allows far more than its cell codes.
-            checkpoint["probes"] = drawn, probe(self.agent, drawn)
+            features = flatten(space, drawn[0]).tolist()
+            checkpoint["probes"] = drawn, probe(self.agent, drawn), features
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
             "reward_last_tenth": last_tenth(self.ending),

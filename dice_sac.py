@@ -79,8 +79,8 @@ class Args:
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
 
-    # The paper's settings, at values of our own.
-    num_agents: Annotated[int, 1, 256] = 5  # The team's size. One alone differs from its past.
+    # The settings of DiCE's paper and of SAC, many at values of our own.
+    num_agents: Annotated[int, 1, 256] = 5  # The team's size.
     num_envs: Count = 5  # Environments of the whole team, a multiple of its size.
     learning_starts: Annotated[int, 0, 10**9] = 5000  # Steps with random actions, before learning.
     buffer_size: Annotated[int | float, 1, 1e8] = 1_000_000  # The latest steps that are kept.
@@ -98,12 +98,14 @@ class Args:
     hidden_size: Annotated[int, 1, 8192] = 128  # Width of the networks' two hidden layers.
     activation: Literal["tanh", "relu"] = "relu"  # What follows each hidden layer.
 
-    # Our additions.
-    diversity_weight: Weight = 1.0  # How far diversity turns the step. The paper's bisector is 1.
-    # Samples behind the actor's diversity gradient. More pull harder, and the paper takes them all.
-    diversity_batch_size: Count = 8
+    # Additions that many implementations make.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards to a spread of about 1.
+
+    # Our additions.
+    diversity_weight: Weight = 1.0  # How far diversity turns the step. The paper's bisector is 1.
+    # Samples for the actor's diversity gradient. Fewer weaken it. The paper uses the whole batch.
+    diversity_batch_size: Count = 8
 
     @property
     def num_steps(self) -> int:
@@ -121,7 +123,7 @@ def learn(
     """Train the team in place, and yield the progress after every 100 steps of the environments."""
     prepare(team, args)
     training = training or Training(team, args)  # A run that resumes brings its own.
-    # The seeds depend on how much the team has seen, so that a second call meets new episodes.
+    # The environments are seeded by the steps so far, so that a second call meets new episodes.
     simulator = Simulator(envs, team, args, training.steps or int(team.normaliser.count))
     fast_update = compiled(update) if args.compile else update
     team.eval()
@@ -296,7 +298,7 @@ def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dic
     alpha = team.log_alpha.detach().exp()  # (K, 1)
     target_entropy = args.target_entropy * team.num_actions
 
-    # The critics learn what the stored action led to, by the word of their slow copies.
+    # The critics learn the reward plus the next state's value, as their slow copies judge it.
     with torch.no_grad():
         next_action, next_log_prob = team.policy(next_obs).draw(noise[0])
         # The smaller of two estimates, because the actor seeks out whatever one critic overrates.
@@ -368,7 +370,7 @@ def fuse_gradients(task: Tensor, diversity: Tensor, weight: float = 1) -> Tensor
     p and q are how far each gradient reaches along d. The cap on q keeps a long diversity gradient
     from lengthening the step. Negating both inputs negates g, so gradients of losses work too.
 
-    A w above 1 leans to diversity, and d may oppose the task. Then q = p < 0, which turns g round.
+    If w > 1, d may oppose the task. Then q = p < 0, so g points against d and still helps the task.
     """
     middle = unit(task) + weight * unit(diversity)
     # Opposite gradients have no bisector: all that is left of their sum is rounding error.
@@ -703,7 +705,7 @@ def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEn
 
 class SideBySide(SyncVectorEnv):
     def step(self, actions: Any) -> Any:
-        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        """As Gymnasium's step, but faster, because observations here are always flat."""
         rows, info = [], dict[str, Any]()
         for i, env in enumerate(self.envs):
             obs, reward, terminated, truncated, own = env.step(actions[i])
@@ -873,6 +875,8 @@ class BoxActions:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
+    if "NormalizeObservation" in str(env):
+        print("NormalizeObservation's statistics are not saved with the agent.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
@@ -1003,13 +1007,12 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
+        inner = env
+        while hasattr(inner, "env") and not hasattr(inner, "obs_rms"):
+            inner = inner.env
+        fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
+        require("settings" in checkpoint or not hasattr(inner, "obs_rms"), fault)
         agent = Agent(env, args).eval()
-        while hasattr(env, "env") and not hasattr(env, "obs_rms"):
-            env = env.env
-        if hasattr(env, "obs_rms"):
-            fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
-            require("settings" in checkpoint, fault)
-            print(fault)  # A run that was trained with one still opens.
     source = ["*", *checkpoint.get("sources", [])][-1]
     own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
     try:
@@ -1019,26 +1022,38 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     # Another machine may have played in the other precision.
     kinds = (replace(args, precision=x) for x in ("float32", "bfloat16"))
     twins = chain([agent], (make_agent(x, {"state": checkpoint["state"]}) for x in kinds))
-    probed = "probes" in checkpoint and args.agent == checkpoint["settings"]["agent"]
-    if probed and not any(acts_as_before(x, *checkpoint["probes"]) for x in twins):
+    if "probes" in checkpoint and not any(acts_as_before(x, checkpoint) for x in twins):
         fault = "the agent does not act as it did: a space or the script has changed."
-        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in ("env_id", "env_kwargs"))
+        saved, harmless = checkpoint["settings"], {"max_episode_steps": 0, "render_mode": 0}
+        asked = args.env_kwargs | harmless != saved["env_kwargs"] | harmless
+        asked |= args.env_id != saved["env_id"]
         require(asked, f"{fault} {own}")
         print(f"Warning: {fault}", file=sys.stderr)
     return agent
 
 
-def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+def acts_as_before(agent: Agent, checkpoint: dict[str, Any]) -> bool:
+    agent = deepcopy(agent)  # The probes are of the member that played then.
+    agent.args = replace(agent.args, agent=checkpoint["settings"]["agent"])
+    observations, then, *features = checkpoint["probes"]
+    if checkpoint["sources"][-1:] == [SOURCE]:  # Its draws may depend on more than is saved.
+        observations, then = observations[:16], then[:16]
     with suppress(ValueError, RuntimeError):  # Failing at them is acting otherwise too.
-        size = (then - torch.tensor(agent.to_env.centre).flatten()).abs().max().item()
-        same = probe(agent, observations).isclose(then, rtol=1e-6, atol=0.03 * size)
+        if features and features != [flatten(agent.space, observations[0]).tolist()]:
+            return False  # The parts of an observation come in another order.
+        size = (then - torch.tensor(agent.to_env.centre).flatten()).abs()
+        slack = 0.03 * (size + size[:16].max()) + 1e-6 * then.abs()
+        same = (probe(agent, observations) - then).abs() <= slack
         return int(same.all(1).sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
     return False
 
 
+@torch.random.fork_rng(devices=[])
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
-    """The agent's actions at some raw observations, by which to tell later that it is the same."""
-    actions = [agent.act(obs) for obs in tree_map_only(Tensor, Tensor.numpy, observations)]
+    """The agent's likeliest actions at 16 raw observations, and seeded draws at any more."""
+    torch.default_generator.manual_seed(0)
+    raw = enumerate(tree_map_only(Tensor, Tensor.numpy, observations))
+    actions = [agent.act(obs, sample=i >= 16) for i, obs in raw]
     return torch.tensor(np.array(actions, float)).view(len(actions), -1)
 
 
@@ -1078,7 +1093,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, training.scoreboard
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent}
@@ -1130,9 +1145,10 @@ class Run(ExitStack):
         players = self.scoreboard.players(progress)
         groups = {f"agent_{k}": players == k for k in range(self.args.num_agents)}
         for group, own in (groups | {"charts": players >= 0}).items():
-            for step in np.unique(ends[own]):
-                for tag, x in ("return", progress.returns), ("length", progress.lengths):
-                    mean = np.mean(x, where=own & (ends == step))
+            places, point, counts = np.unique(ends[own], return_inverse=True, return_counts=True)
+            for tag, x in ("return", progress.returns), ("length", progress.lengths):
+                means = np.bincount(point, np.array(x)[own]) / counts
+                for step, mean in zip(places, means, strict=True):
                     self.writer.add_scalar(f"{group}/episodic_{tag}", mean, step)
         if progress.returns:
             self.ending = [x for x in self.ending if x[0] > 0.9 * progress.steps]
@@ -1172,8 +1188,10 @@ class Run(ExitStack):
         }
         with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
             space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
-            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
-            checkpoint["probes"] = drawn, probe(self.agent, drawn)
+            count = 32 if self.agent.device.type == "cpu" else 16  # A GPU draws other noise.
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(count)])
+            features = flatten(space, drawn[0]).tolist()
+            checkpoint["probes"] = drawn, probe(self.agent, drawn), features
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
             "reward_last_tenth": last_tenth(self.ending),

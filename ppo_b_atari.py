@@ -73,7 +73,7 @@ class Args:
     update_epochs: Count = 3  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: Count = 8  # Gradient steps in each pass.
     learning_rate: Positive = 2.5e-4  # Adam's step size.
-    anneal_lr: bool = True  # Lower the step size to zero, and with it the clip or else the bonus.
+    anneal_lr: bool = True  # Lower to zero the step size, and the clip or the entropy bonus.
     gamma: Fraction = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     # What keeps the policy near the old one: the paper's equation 15, its 14, or PPO's clip.
@@ -108,7 +108,7 @@ def learn(
     """Train the agent in place, and yield the progress after each rollout."""
     prepare(agent, args)
     training = training or Training(agent, args)  # A run that resumes brings its own.
-    # The seeds depend on how much the agent has seen, so that a second call meets new games.
+    # The games are seeded by the steps so far, so that a second call meets new ones.
     simulator = Simulator(envs, args, training.steps or agent.experience)
     fast_update = compiled(update) if args.compile else update
 
@@ -220,7 +220,7 @@ def estimate(rollout: Rollout, args: Args) -> Batch:
     # that the agent feels it at once, although the game plays on.
     reward, ended = score.sign(), died | game_over
     adv = gae(reward, value, next_value, died, ended, args.gamma, args.gae_lambda)
-    target = value + adv  # What the critic expected, put right by the surprises.
+    target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv.mean()) / (adv.std(correction=0) + 1e-8)
     log_prob = Categorical(logits=logits, validate_args=False).log_prob(action)
@@ -314,7 +314,7 @@ def root_distance(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def safe_exp(x: Tensor) -> Tensor:
-    """exp(x) from -10 to 10. Beyond, where it would overflow or lose its gradient, its tangent."""
+    """exp(x), continued along its tangent beyond +-10, so that its gradient stays of use."""
     inner = x.clamp(-10, 10)
     return inner.exp() * (1 + (x - inner))
 
@@ -737,15 +737,18 @@ def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     # Another machine may have played in the other precision.
     kinds = (replace(args, precision=x) for x in ("float32", "bfloat16"))
     twins = chain([agent], (make_agent(x, {"state": checkpoint["state"]}) for x in kinds))
-    if "probes" in checkpoint and not any(acts_as_before(x, *checkpoint["probes"]) for x in twins):
+    if "probes" in checkpoint and not any(acts_as_before(x, checkpoint) for x in twins):
         fault = "the agent does not act as it did: a space or the script has changed."
-        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in ("env_id", "env_kwargs"))
+        saved, harmless = checkpoint["settings"], {"max_episode_steps": 0, "render_mode": 0}
+        asked = args.env_kwargs | harmless != saved["env_kwargs"] | harmless
+        asked |= args.env_id != saved["env_id"]
         require(asked, f"{fault} {own}")
         print(f"Warning: {fault}", file=sys.stderr)
     return agent
 
 
-def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+def acts_as_before(agent: Agent, checkpoint: dict[str, Any]) -> bool:
+    observations, then = checkpoint["probes"]
     with suppress(ValueError, RuntimeError):  # Failing at them is acting otherwise too.
         same = probe(agent, observations) == then
         return int(same.all(1).sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
@@ -754,7 +757,7 @@ def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
 
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
     """The agent's actions at some raw observations, by which to tell later that it is the same."""
-    actions = [agent.act(obs) for obs in tree_map_only(Tensor, Tensor.numpy, observations)]
+    actions = [agent.act(obs) for obs in observations]
     return torch.tensor(np.array(actions, float)).view(len(actions), -1)
 
 
@@ -766,7 +769,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, Scoreboard()
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent, "scoreboard": self.scoreboard}
@@ -815,9 +818,9 @@ class Run(ExitStack):
         ends = self.steps + 1 + np.flatnonzero(progress.ended.numpy())
         if self.args.num_envs > 64:  # So many would be slow to write: they share the last step.
             ends += -ends % self.args.num_envs
-        for step in np.unique(ends):
-            for tag, x in ("return", progress.returns), ("length", progress.lengths):
-                mean = np.mean(x, where=ends == step)
+        places, point, counts = np.unique(ends, return_inverse=True, return_counts=True)
+        for tag, x in ("return", progress.returns), ("length", progress.lengths):
+            for step, mean in zip(places, np.bincount(point, x) / counts, strict=True):
                 self.writer.add_scalar(f"charts/episodic_{tag}", mean, step)
         self.scoreboard.add(progress.returns)
         if progress.returns:

@@ -69,7 +69,7 @@ class Args:
     async_envs: bool = False  # Give each environment a process. It pays for slow simulators.
     batched: bool = False  # Step all environments in one call, if the id has a vector_entry_point.
 
-    # The paper's settings, at values of our own.
+    # The paper's settings, many at values of our own.
     num_envs: Count = 16  # Environments played side by side. More give a more varied rollout.
     num_steps: Count = 64  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
@@ -96,15 +96,15 @@ class Args:
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
     max_kl: Weight = 0.02  # End the passes once the policy has drifted this far. 0: never.
 
-    # Our additions.
+    # Rarer additions. Some are ours, and the manual gives the sources of the others.
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
     std_lr_scale: Positive = 2.0  # The std's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
-    init_noise: Positive = 1.3  # Length of the first action noise, where the bounds are -1 and 1.
+    init_noise: Positive = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     init_log_std: Annotated[float, -20, 20] | None = None  # If given, it replaces init_noise.
-    noise_memory: Fraction = 0.8  # How much of the noise lingers a step, in the first 20 rollouts.
+    noise_memory: Fraction = 0.8  # The share of the noise that is kept a step at first, times A.
 
     @property
     def batch_size(self) -> int:
@@ -127,7 +127,7 @@ def learn(
     """Train the agent in place, and yield the progress after each rollout."""
     prepare(agent, args)
     training = training or Training(agent, args)  # A run that resumes brings its own.
-    # The seeds depend on how much the agent has seen, so that a second call meets new episodes.
+    # The environments are seeded by the steps so far, so that a second call meets new episodes.
     simulator = Simulator(envs, agent, args, training.steps or int(agent.normaliser.count))
     fast_update = compiled(update) if args.compile else update
 
@@ -138,9 +138,10 @@ def learn(
 
         # 1. Play for a while, and scale what the networks will see of it.
         agent.eval()  # If you add dropout, it is on only in the update.
+        # The noise's memory is weaker with more joints, and fades out over 20 rollouts.
         memory = args.noise_memory / len(agent.log_std) * max(1 - iteration / 20, 0)
         raw = collect(agent, simulator, args.num_steps, memory)
-        if first := agent.normaliser.count == 0:  # It had no statistics, and so played at random.
+        if first := agent.normaliser.count == 0:  # The first rollout has no statistics to go by.
             agent.normaliser.observe(raw.obs)
         rollout = scale(agent, training, raw, args)
         with torch.no_grad():
@@ -160,7 +161,7 @@ def learn(
             if args.max_kl and drift(agent.policy(batch.obs), batch).mean() > args.max_kl:
                 break  # The policy has drifted too far to learn more from these samples.
 
-        # 4. Adapt and report. The normaliser moves only now, so that `old` is what really played.
+        # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
         if not first:
             agent.normaliser.observe(raw.obs)
         losses = diagnose(agent, batch, args)
@@ -219,7 +220,7 @@ def linger(last: Tensor | None, fresh: Tensor, memory: float) -> Tensor:
     """noise = memory * last noise + sqrt(1 - memory^2) * fresh noise, which has the same spread.
 
     Fresh noise cancels itself out, while noise that lingers gets somewhere. But the ratio assumes
-    fresh noise, so this biases the update, and is only for a run's first rollouts.
+    fresh noise, so this biases the update, and is only for the first rollouts.
     """
     return fresh if last is None else memory * last + math.sqrt(1 - memory**2) * fresh
 
@@ -256,7 +257,7 @@ def estimate(
     obs, action, reward, next_obs, terminated, ended, real = rollout
     value, next_value = agent.value(obs), agent.value(next_obs)  # (T, N)
     adv = gae(reward, value, next_value, terminated, ended, args.gamma, args.gae_lambda)
-    target = value + adv  # What the critic expected, put right by the surprises.
+    target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv[real].mean()) / (adv[real].std(correction=0) + 1e-8)
     columns = obs, action, old.mean, old.stddev, old.log_prob(action), old_value, adv, target
@@ -339,7 +340,7 @@ def kl_penalty_objective(ratio: Tensor, adv: Tensor, kl: Tensor, beta: Tensor) -
 def adapt_kl_coef(beta: Tensor, kl: Tensor, target: float) -> Tensor:
     """Double beta if KL > 1.5 * target, and halve it if KL < target / 1.5."""
     factor = torch.where(kl > 1.5 * target, 2.0, torch.where(kl < target / 1.5, 0.5, 1.0))
-    return (beta * factor).clamp(1e-4, 1e4)  # From further out, it would never come back.
+    return (beta * factor).clamp(1e-4, 1e4)  # These limits let beta recover quickly.
 
 
 def drift(policy: Independent, batch: Batch) -> Tensor:
@@ -584,7 +585,7 @@ def vectorise(make: Callable[[], gym.Env], agent: Agent, args: Args) -> VectorEn
 
 class SideBySide(SyncVectorEnv):
     def step(self, actions: Any) -> Any:
-        """As Gymnasium's, which takes as long as a small environment by allowing for any space."""
+        """As Gymnasium's step, but faster, because observations here are always flat."""
         rows, info = [], dict[str, Any]()
         for i, env in enumerate(self.envs):
             obs, reward, terminated, truncated, own = env.step(actions[i])
@@ -753,6 +754,8 @@ class BoxActions:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
+    if "NormalizeObservation" in str(env):
+        print("NormalizeObservation's statistics are not saved with the agent.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
@@ -886,38 +889,48 @@ def train(args: Args, checkpoint: dict[str, Any] | None = None) -> tuple[Agent, 
 def make_agent(args: Args, checkpoint: dict[str, Any]) -> Agent:
     """A new agent, or the checkpoint's, which must act as it did when it was saved."""
     with closing(make_env(args)) as env:
+        inner = env
+        while hasattr(inner, "env") and not hasattr(inner, "obs_rms"):
+            inner = inner.env
+        fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
+        require("settings" in checkpoint or not hasattr(inner, "obs_rms"), fault)
         agent = Agent(env, args).eval()
-        while hasattr(env, "env") and not hasattr(env, "obs_rms"):
-            env = env.env
-        if hasattr(env, "obs_rms"):
-            fault = "NormalizeObservation's statistics are not saved. Drop it, and use --norm-obs."
-            require("settings" in checkpoint, fault)
-            print(fault)  # A run that was trained with one still opens.
     source = ["*", *checkpoint.get("sources", [])][-1]
     own = f"If an edited copy trained it, use script-{source}.py in the run's folder."
     try:
         agent.load_state_dict(checkpoint["state"].get("agent", agent.state_dict()))
     except RuntimeError as error:
         raise RunError(f"the saved networks do not fit this script or task. {own}") from error
-    if "probes" in checkpoint and not acts_as_before(agent, *checkpoint["probes"]):
+    if "probes" in checkpoint and not acts_as_before(agent, checkpoint):
         fault = "the agent does not act as it did: a space or the script has changed."
-        asked = any(vars(args)[x] != checkpoint["settings"][x] for x in ("env_id", "env_kwargs"))
+        saved, harmless = checkpoint["settings"], {"max_episode_steps": 0, "render_mode": 0}
+        asked = args.env_kwargs | harmless != saved["env_kwargs"] | harmless
+        asked |= args.env_id != saved["env_id"]
         require(asked, f"{fault} {own}")
         print(f"Warning: {fault}", file=sys.stderr)
     return agent
 
 
-def acts_as_before(agent: Agent, observations: list[Any], then: Tensor) -> bool:
+def acts_as_before(agent: Agent, checkpoint: dict[str, Any]) -> bool:
+    observations, then, *features = checkpoint["probes"]
+    if checkpoint["sources"][-1:] == [SOURCE]:  # Its draws may depend on more than is saved.
+        observations, then = observations[:16], then[:16]
     with suppress(ValueError, RuntimeError):  # Failing at them is acting otherwise too.
-        size = (then - torch.tensor(agent.to_env.centre).flatten()).abs().max().item()
-        same = probe(agent, observations).isclose(then, rtol=1e-6, atol=0.03 * size)
+        if features and features != [flatten(agent.space, observations[0]).tolist()]:
+            return False  # The parts of an observation come in another order.
+        size = (then - torch.tensor(agent.to_env.centre).flatten()).abs()
+        slack = 0.03 * (size + size[:16].max()) + 1e-6 * then.abs()
+        same = (probe(agent, observations) - then).abs() <= slack
         return int(same.all(1).sum()) >= len(then) - 1  # Another CPU's rounding may tip one choice.
     return False
 
 
+@torch.random.fork_rng(devices=[])
 def probe(agent: Agent, observations: list[Any]) -> Tensor:
-    """The agent's actions at some raw observations, by which to tell later that it is the same."""
-    actions = [agent.act(obs) for obs in tree_map_only(Tensor, Tensor.numpy, observations)]
+    """The agent's likeliest actions at 16 raw observations, and seeded draws at any more."""
+    torch.default_generator.manual_seed(0)
+    raw = enumerate(tree_map_only(Tensor, Tensor.numpy, observations))
+    actions = [agent.act(obs, sample=i >= 16) for i, obs in raw]
     return torch.tensor(np.array(actions, float)).view(len(actions), -1)
 
 
@@ -957,7 +970,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, Scoreboard()
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent, "scoreboard": self.scoreboard}
@@ -1006,9 +1019,9 @@ class Run(ExitStack):
         ends = self.steps + 1 + np.flatnonzero(progress.ended.numpy())
         if self.args.num_envs > 64:  # So many would be slow to write: they share the last step.
             ends += -ends % self.args.num_envs
-        for step in np.unique(ends):
-            for tag, x in ("return", progress.returns), ("length", progress.lengths):
-                mean = np.mean(x, where=ends == step)
+        places, point, counts = np.unique(ends, return_inverse=True, return_counts=True)
+        for tag, x in ("return", progress.returns), ("length", progress.lengths):
+            for step, mean in zip(places, np.bincount(point, x) / counts, strict=True):
                 self.writer.add_scalar(f"charts/episodic_{tag}", mean, step)
         self.scoreboard.add(progress.returns)
         if progress.returns:
@@ -1046,8 +1059,10 @@ class Run(ExitStack):
         }
         with suppress(OverflowError, RunError):  # Some spaces have bounds too wide to draw from.
             space, arrays = deepcopy(self.agent.space), (np.ndarray, np.number)
-            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(16)])
-            checkpoint["probes"] = drawn, probe(self.agent, drawn)
+            count = 32 if self.agent.device.type == "cpu" else 16  # A GPU draws other noise.
+            drawn = tree_map_only(arrays, torch.tensor, [space.sample() for _ in range(count)])
+            features = flatten(space, drawn[0]).tolist()
+            checkpoint["probes"] = drawn, probe(self.agent, drawn), features
         names = {"torch", "numpy", "gymnasium", "mujoco", "ale_py", "minigrid"} & sys.modules.keys()
         result = self.scoreboard.summary() | {
             "reward_last_tenth": last_tenth(self.ending),

@@ -62,7 +62,13 @@ class Job:
 
     def _made(self, content: Any) -> bool:
         """Whether some JSON is a result of this job."""
-        return is_result(content) and self.matches(content)
+        if not is_result(content):
+            return False
+        # `matches` is slow, and one look at the numbers that the job sets rules most runs out.
+        numbers = {name: x for name, x in self.settings.items() if isinstance(x, int | float)}
+        numbers = {name: x for name, x in numbers.items() if name not in INCIDENTAL}
+        alike = all(content["settings"].get(name) in (x, None) for name, x in numbers.items())
+        return alike and self.matches(content)
 
     def program(self) -> Program:
         return Program(ROOT / f"{self.script}.py", flags(self.settings))

@@ -268,8 +268,22 @@ def test_a_real_bug_keeps_its_traceback():
     assert not Path("run/checkpoint.pt").exists()
 
 
+def test_an_edit_that_changes_only_the_draws_is_refused_by_the_stock_script():
+    copy = edited(ppo_continuous, ("self.log_std.exp())", "2 * self.log_std.exp())"))
+    folder = run(copy)[2]["run_dir"]
+    for options in {}, {"max_episode_steps": 3}:
+        with pytest.raises(ppo_continuous.RunError, match=f"script-{copy.SOURCE}.py"):
+            ppo_continuous.evaluate(folder, env_kwargs=options)
+    assert len(copy.evaluate(folder)) == 10
+
+
+def test_a_copy_whose_noise_is_left_to_chance_opens_its_own_run():
+    copy = edited(ppo_continuous, ("self.log_std.exp())", "self.log_std.exp() + np.random.rand())"))
+    assert len(copy.evaluate(run(copy)[2]["run_dir"])) == 10
+
+
 def test_a_run_names_the_copies_that_trained_it():
-    first, second = edited(ppo_discrete), edited(ppo_discrete, *hunks("A temperature"))
+    first, second = edited(ppo_discrete), edited(ppo_discrete, *hunks("One more curve"))
     same, other = (run(copy)[2] for copy in (first, second))
     assert same["source"] == ppo_discrete.SOURCE != other["source"]
     _, both = second.resume(same["run_dir"], total_timesteps=48)

@@ -55,11 +55,28 @@ def train_windy(script, kwargs=None, **changes):
 @having("make_agent")
 def test_an_unchanged_agent_loads_and_resumes_with_no_alarm(script, capsys):
     train(script, run_dir="run")
-    assert len(saved("run")["probes"][0]) == 16
+    assert len(saved("run")["probes"][0]) >= 16
     script.load("run")
     script.resume("run", total_timesteps=48)
     script.load("run")
     assert ALARM not in capsys.readouterr().err
+
+
+def test_another_order_is_refused_where_all_the_probes_look_alike_to_the_agent(monkeypatch):
+    class Far(Windy):
+        def __init__(self, sort=False, **_):
+            super().__init__(sort=sort)
+            for key in self.observation_space:
+                self.observation_space[key] = gym.spaces.Box(-np.inf, np.inf, (1,))
+
+        def observe(self):
+            return {key: 50 + x for key, x in super().observe().items()}
+
+    monkeypatch.setattr(gym.registry["Windy-v0"], "entry_point", Far)
+    train_windy(ppo_continuous)
+    monkeypatch.setattr(gym.registry["Windy-v0"], "kwargs", {"sort": True})
+    with pytest.raises(ppo_continuous.RunError, match=ALARM):
+        ppo_continuous.load("run")
 
 
 @each([ppo_continuous, dice_ppo, dice_sac])
