@@ -532,7 +532,7 @@ class Progress(NamedTuple):
     losses: dict[str, float]  # The losses, and other measures of the update.
     learning_rate: float
     reward: Tensor  # (T, N): the raw rewards since the last yield...
-    ended: Tensor  # (T, N): ...and where episodes ended.
+    ended: Tensor  # (T, N): ...and where those episodes ended.
 
 
 class Scoreboard(nn.Module):

@@ -34,6 +34,8 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
@@ -75,7 +77,7 @@ class Args:
     num_steps: Count = 128  # Steps of each environment in a rollout. More give steadier updates.
     update_epochs: Count = 10  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: Count = 8  # Gradient steps in each pass.
-    learning_rate: Positive = 4e-4  # Adam's step size.
+    learning_rate: Positive | None = None  # Adam's step size. Default: 4e-4, more in a short run.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     gamma: Fraction = 0.995  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     gae_lambda: Fraction = 0.87  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
@@ -101,6 +103,7 @@ class Args:
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
+    stagger: bool = True  # Cut an episode of each environment short, if they all run in step.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
     std_lr_scale: Positive = 1.0  # The std's step size, as a multiple of learning_rate.
@@ -116,6 +119,12 @@ class Args:
     def num_iterations(self) -> int:
         return int(self.total_timesteps) // self.batch_size
 
+    @property
+    def first_lr(self) -> float:
+        """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
+        rollouts = min(max(self.num_iterations, 16), 500)
+        return self.learning_rate or round(4e-4 * math.sqrt(500 / rollouts), 5)
+
 
 def learn(
     agent: "Agent", envs: VectorEnv, args: Args, training: "Training | None" = None
@@ -129,7 +138,7 @@ def learn(
 
     for iteration in range(training.steps // args.batch_size, args.num_iterations):
         require(trainable(agent) == training.weights, "the weights have changed. Call learn anew.")
-        lr = args.learning_rate * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
+        lr = args.first_lr * (1 - iteration / args.num_iterations if args.anneal_lr else 1)
         training.adam.lr.fill_(lr)
 
         # 1. Play for a while, and scale what the networks will see of it.
@@ -156,12 +165,12 @@ def learn(
                 break  # The policy has drifted too far to learn more from these samples.
 
         # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
+        losses = diagnose(agent, batch, args)
         if not first:
             agent.normaliser.observe(raw.obs)
-        losses = diagnose(agent, batch, args)
         check_finite(agent, training.reward_scaler)
         training.steps += args.batch_size
-        yield simulator.report(training.steps, losses, lr, raw.reward, raw.ended)
+        yield simulator.report(training.steps, losses, lr, raw.reward)
 
 
 class Training:
@@ -442,7 +451,7 @@ class Progress(NamedTuple):
     losses: dict[str, float]  # The losses, and other measures of the update.
     learning_rate: float
     reward: Tensor  # (T, N): the raw rewards since the last yield...
-    ended: Tensor  # (T, N): ...and where episodes ended.
+    ended: Tensor  # (T, N): ...and where those episodes ended.
 
 
 @torch.no_grad()
@@ -465,7 +474,7 @@ def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and variance of all that it was shown. Only `observe` moves them.
+    """Standardises by the mean and variance of what it was shown. Only `observe` moves them.
 
     It has no epsilon, and works in float64, so a reading of 1e8 +- 1e-3 is as good as any other.
     """
@@ -476,10 +485,11 @@ class Normaliser(nn.Module):
         self.enabled, self.count = enabled, nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
-        """Merge the samples x (..., size) into the statistics."""
+        """Merge in the t-th samples x (..., size), with a share above 1 / t: a bad start fades."""
         x = x.flatten(0, -2)
         var, mean = torch.var_mean(x, dim=0, correction=0)
-        share, gap = len(x) / int(self.count.add_(len(x))), mean - self.mean
+        t = int(self.count.add_(len(x))) / len(x)
+        share, gap = 3 / (t + 2), mean - self.mean
         self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)
 
@@ -544,9 +554,9 @@ class Adam(nn.Module):
         grad = grad * (max_grad_norm / (grad.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
         self.count.add_(1)
         self.m.lerp_(grad, 1 - 0.9)
-        self.v.lerp_(grad.square(), 1 - 0.999)
+        self.v.lerp_(grad.square(), 1 - 0.99)  # The usual 0.999 would not forget a bad start.
         # Both means start at 0, so early on they are too small by these factors.
-        m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.999**self.count)
+        m, v = self.m / (1 - 0.9**self.count), self.v / (1 - 0.99**self.count)
         changes = (self.lr * m / (v.sqrt() + 1e-5)).split(self.sizes, dim=-1)
         with torch.no_grad():
             for weight, change, scale in zip(self.weights, changes, self.lr_scales, strict=True):
@@ -611,6 +621,7 @@ class FlatEnv(gym.Wrapper):
         super().__init__(env)
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
         self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float64)
+        self.steps_to_cut = 0  # See Simulator.cut_after.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
@@ -621,6 +632,8 @@ class FlatEnv(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         obs, reward, terminated, truncated, self.last_info = self.env.step(action)
+        self.steps_to_cut -= 1
+        truncated = truncated or self.steps_to_cut == 0
         reward = reward if isinstance(reward, float) else numbers(reward, (), "reward")
         # Gathering infos is slow, so only the numbers in an episode's last one are passed on.
         items = self.last_info.items() if terminated or truncated else ()
@@ -648,6 +661,17 @@ class Simulator:
         self.obs, self.restarting = flatten(self.space, self.first, self.n), np.zeros(self.n, bool)
         self.score, self.length = np.zeros(self.n), np.zeros(self.n, int)  # Of running episodes.
         self.finished: tuple[list[float], list[int], dict[str, list[float]]] = [], [], {}
+        self.scored: list[np.ndarray] = []  # Where episodes ended that were not cut short.
+        # A shorter episode fits in a rollout, and of a longer one the run has too few to spare.
+        longest = args.num_iterations * args.num_steps // 4 if args.stagger and self.flat else 0
+        self.worth_staggering = range(args.num_steps + 1, longest)
+        self.cut_after(self.length)
+
+    def cut_after(self, steps: np.ndarray) -> None:
+        """Have each copy cut its episode short after so many steps (N,). With 0, it does not."""
+        self.steps_to_cut = steps.copy()
+        if self.flat:
+            self.envs.unwrapped.set_attr("steps_to_cut", steps.tolist())
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
@@ -661,8 +685,14 @@ class Simulator:
         self.score += reward
         self.length += real
         self.last, self.restarting, next_obs = (info, ended), ended & self.late, self.obs.copy()
+        self.steps_to_cut -= 1
+        self.scored.append(ended & (self.steps_to_cut != 0))
         if ended.any():
-            self.finish(ended, info.get("final_info", info))
+            # Stagger copies that run in step, or each update sees just one stretch of the episode.
+            if ended.mean() > 0.5 and int(self.length.max()) in self.worth_staggering:
+                self.cut_after(self.length * np.arange(self.n) // self.n)
+            self.finish(self.scored[-1], info.get("final_info", info))
+            self.score[ended] = self.length[ended] = 0
         if ended.any() and not self.late:  # There, obs already belongs to the next episode.
             final = info.get("final_obs", info.get("final_observation"))
             if final is None:
@@ -689,18 +719,18 @@ class Simulator:
         returns, lengths, infos = self.finished
         returns += self.score[ended].tolist()
         lengths += self.length[ended].tolist()
-        self.score[ended] = self.length[ended] = 0
         for key, column in info.items():  # Gymnasium marks under _key which environments gave key.
             if getattr(column, "shape", None) == ended.shape and not str(key).startswith("_"):
                 for x in column[ended & np.asarray(info.get(f"_{key}", True))].tolist():
                     if isinstance(x, Real | np.bool_):
                         infos.setdefault(key, []).append(float(x))
 
-    def report(self, steps: int, losses: dict, lr: float, *outcome: Tensor) -> Progress:
+    def report(self, steps: int, losses: dict, lr: float, reward: Tensor) -> Progress:
         """The progress, with the episodes that have ended since the last call."""
         finished, self.finished = self.finished, ([], [], {})
         means = {name: x.float().mean().item() for name, x in losses.items()}
-        return Progress(steps, *finished, means, lr, *outcome)
+        ended, self.scored = torch.as_tensor(np.array(self.scored)), []
+        return Progress(steps, *finished, means, lr, reward, ended)
 
 
 def as_given(action: np.ndarray, obs: Any) -> Any:
@@ -856,8 +886,7 @@ import re
 import shlex
 import time
 import zipfile
-from contextlib import ExitStack, closing, suppress
-from copy import deepcopy
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.machinery import PathFinder
 
@@ -873,7 +902,7 @@ FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0, "stagger": False}
 OLDER_SETTINGS |= {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"std_lr_scale": 1.0, "max_kl": 0.0, "init_noise": 0.7}
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}

@@ -9,14 +9,16 @@ The last runs a variant of ours, under a name of your choice, and sets it agains
 Each side gets a task's budget of steps, and one thread. SB3 has PPO's untouched defaults, one
 environment and VecNormalize. It rounds the budget up to whole rollouts, and we round it down. It
 sees MiniGrid through the same one-hot features as we do. It has no use for Taxi's action mask,
-which we use.
+which we use. On the tasks in real units it gets RescaleAction, as its policy knows no bounds.
 
 The score is the same for both: the mean raw return of the same 20 episodes, with the likeliest
-action and frozen normalisers. CPU time covers making the agent and training it, with any compiler.
+action and frozen normalisers. CPU time covers making the agent and training it. Ours run
+uncompiled, as runs this short do not repay the wait for the compiler.
 """
 
 import ast
 import dataclasses
+import datetime
 import importlib
 import importlib.util
 import itertools
@@ -31,19 +33,25 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import torch
 import tyro
 
+from benchmarks import real_tasks
 from ppolab.batch import check_workers
+from ppolab.report import better_side
 from ppolab.summaries import RETIRED, with_step_size
+from ppolab.text import markdown
 
 RESULTS = Path(__file__).parent / "everyday-results"
 SB3, OURS = "sb3", "ours"
-SEEDS = (1, 2, 3)
+OTHER_SCRIPTS = {"ppo-b": "ppo_b_mujoco", "dice": "dice_ppo"}  # For the continuous tasks.
+_NAMES = {SB3: "SB3", OURS: "PPO", "ppo-b": "PPO-B", "dice": "DiCE"}
+SEEDS = (1, 2, 3, 4, 5)
 EVALUATION_SEEDS = range(1_000_000, 1_000_020)
 LONGEST_EPISODE = 2_000  # For a task with no time limit of its own.
 
@@ -80,6 +88,10 @@ TASKS = {
     "Swimmer": Task("Swimmer-v5", _CONTINUOUS, 200_000),
     "Hopper": Task("Hopper-v5", _CONTINUOUS, 100_000),
     "HalfCheetah": Task("HalfCheetah-v5", _CONTINUOUS, 100_000),
+    "Inventory": Task("benchmarks.real_tasks:Inventory-v0", _CONTINUOUS, 100_000),
+    "Queue": Task("benchmarks.real_tasks:Queue-v0", _CONTINUOUS, 100_000),
+    "Battery": Task("benchmarks.real_tasks:Battery-v0", _CONTINUOUS, 100_000, held_out=True),
+    "Dosing": Task("benchmarks.real_tasks:Dosing-v0", _CONTINUOUS, 100_000, held_out=True),
 }
 
 
@@ -104,27 +116,32 @@ def train_sb3(task: Task, seed: int) -> Policy:
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     env = _for_sb3(gym.make(task.env_id))
+    trained_in = env
+    if rescale := task.env_id.startswith("benchmarks.real_tasks:"):
+        trained_in = gym.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
     # VecNormalize refuses a Discrete observation, which SB3 makes one-hot by itself.
     norm_obs = isinstance(env.observation_space, gym.spaces.Box)
-    envs = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=norm_obs)
+    envs = VecNormalize(DummyVecEnv([lambda: trained_in]), norm_obs=norm_obs)
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu").learn(task.steps)
     envs.close()
 
     def act(obs: Any, info: dict[str, Any]) -> Any:
         obs = env.observation(obs) if isinstance(env, gym.ObservationWrapper) else obs
         action = model.predict(envs.normalize_obs(obs), deterministic=True)[0]
+        if rescale:
+            return cast(gym.ActionWrapper, trained_in).action(action)
         return action if action.ndim else action.item()
 
     return act
 
 
 def _for_sb3(env: gym.Env) -> gym.Env:
-    """SB3 cannot read MiniGrid's observations, so it gets the features that our script makes."""
+    """SB3 gets a Dict, such as MiniGrid's, as the features that our script makes of it."""
     if not isinstance(env.observation_space, gym.spaces.Dict):
         return env
     script = importlib.import_module(_DISCRETE)
     own = env.observation_space
-    space = gym.spaces.Box(0, 1, (script.count_features(own),))
+    space = gym.spaces.Box(0, np.inf, (script.count_features(own),))
     return gym.wrappers.TransformObservation(
         env, lambda obs: script.flatten(own, obs).astype("float32"), space
     )
@@ -157,25 +174,30 @@ def settings(contender: str, task: Task, flags: dict[str, Any]) -> dict[str, Any
     """What a stored run must have been made with, to count."""
     if contender == SB3:
         return {"env_id": task.env_id, "total_timesteps": task.steps}
-    script = importlib.import_module(task.script)
+    script = importlib.import_module(name := OTHER_SCRIPTS.get(contender, task.script))
     args = script.Args(env_id=task.env_id, total_timesteps=task.steps, **flags)
-    ignored = {"seed", "run_dir", "device", "env_kwargs"}
-    held = with_step_size(task.script, dataclasses.asdict(args))
+    ignored = {"seed", "run_dir", "device", "env_kwargs", "compile"}
+    held = with_step_size(name, dataclasses.asdict(args))
     return {name: x for name, x in held.items() if name not in ignored}
 
 
 def run(contender: str, name: str, seed: int, flags: dict[str, Any]) -> Run:
-    task = TASKS[name]
+    task = TASKS[name]._replace(script=OTHER_SCRIPTS.get(contender, TASKS[name].script))
     torch.set_num_threads(1)
     module = importlib.import_module("stable_baselines3" if contender == SB3 else task.script)
     gym.make(task.env_id).close()  # Imports are no part of the time.
     start = _cpu_seconds()
-    act = train_sb3(task, seed) if contender == SB3 else train_ours(task, seed, flags)
+    if contender == SB3:
+        act = train_sb3(task, seed)
+    else:
+        act = train_ours(task, seed, {"compile": False} | flags)
     seconds = _cpu_seconds() - start
     result = {"task": name, "seed": seed, "score": round(score(task.env_id, act), 4)}
     made_with = {"version": module.__version__} if contender == SB3 else {"flags": flags}
     made_with["settings"] = settings(contender, task, flags)
-    return result | {"cpu_seconds": round(seconds, 1)} | made_with
+    return (
+        result | {"cpu_seconds": round(seconds, 1), "day": str(datetime.date.today())} | made_with
+    )
 
 
 # ---- Stored results ------------------------------------------------------------------------------
@@ -213,15 +235,12 @@ def load(contender: str, results: Path = RESULTS) -> list[Run]:
     return [x for x in _read(contender, results) if not changes(contender, x)]
 
 
-# ---- The table -----------------------------------------------------------------------------------
+# ---- The tables ----------------------------------------------------------------------------------
 
 
 def verdict(scores: Sequence[float], rivals: Sequence[float]) -> str:
-    if min(len(scores), len(rivals)) < 2:
-        return "needs 2 seeds"
-    if min(scores) > max(rivals):
-        return "ahead"
-    return "behind" if max(scores) < min(rivals) else "too close to tell"
+    side = better_side(np.array(scores, float), np.array(rivals, float))
+    return {1: "better", 0: "too close to tell", -1: "worse"}[side]
 
 
 def _cell(scores: Sequence[float]) -> str:
@@ -233,44 +252,68 @@ def _cell(scores: Sequence[float]) -> str:
     return f"{number(statistics.mean(scores))} ({number(min(scores))} to {number(max(scores))})"
 
 
+def _label(name: str) -> str:
+    return f"{name} (held out)" if TASKS[name].held_out else name
+
+
 def table(
     contender: str = OURS, rival: str = SB3, results: Path = RESULTS, seeds: Sequence[int] = SEEDS
 ) -> str:
     """Markdown: each task's mean scores with their ranges and a verdict, and then the totals."""
-    names = [{SB3: "SB3", OURS: "Ours"}.get(x, x) for x in (contender, rival)]
+    names = [_NAMES.get(x, x) for x in (contender, rival)]
     ours, theirs = (
         {(x["task"], x["seed"]): x for x in load(side, results) if x["seed"] in seeds}
         for side in (contender, rival)
     )
-    lines = [f"| Task | Steps | {names[0]} | {names[1]} | Verdict |", "| --- " * 5 + "|"]
-    verdicts, gaps = [], []
+    rows, verdicts, gaps = [], [], []
     for name, task in TASKS.items():
         a, b = ([x["score"] for x in y.values() if x["task"] == name] for y in (ours, theirs))
         if a and b:
             verdicts.append(verdict(a, b))
             gaps.append(statistics.mean(a) - statistics.mean(b))
         if a or (b and contender == OURS):
-            label = f"{name} (held out)" if task.held_out else name
-            cells = label, f"{task.steps:,}", _cell(a), _cell(b), verdicts[-1] if a and b else ""
-            lines.append(f"| {' | '.join(cells)} |")
+            judged = verdicts[-1] if a and b else ""
+            rows.append([_label(name), f"{task.steps:,}", _cell(a), _cell(b), judged])
+    lines = [markdown(["Task", "Steps", *names, "Verdict"], rows)]
     if gaps:
         lines += [
             "",
-            f"{names[0]}: ahead on {verdicts.count('ahead')} of {len(gaps)} tasks and behind on "
-            f"{verdicts.count('behind')}, with the higher mean on {sum(x > 0 for x in gaps)} and "
+            f"{names[0]} is better on {verdicts.count('better')} of {len(gaps)} tasks and worse on "
+            f"{verdicts.count('worse')}, with the higher mean on {sum(x > 0 for x in gaps)} and "
             f"an equal one on {gaps.count(0)}.",
         ]
-    if both := ours.keys() & theirs.keys():
+    # A machine's speed drifts, so times from different days cannot be compared.
+    if both := [x for x in ours.keys() & theirs if ours[x].get("day") == theirs[x].get("day")]:
         own, other = (sum(x[key]["cpu_seconds"] for key in both) for x in (ours, theirs))
         lines.append(
-            f"CPU time for the {len(both)} runs that both have: {own:,.0f} s against "
-            f"{other:,.0f} s, or {own / other:.0%}."
+            f"CPU time for the {len(both)} runs that both made on the same day: {own:,.0f} s "
+            f"against {other:,.0f} s, or {own / other:.0%}."
         )
     for side in contender, rival:
         if stale := [found for x in _read(side, results) if (found := changes(side, x))]:
             changed = ", ".join(sorted(set().union(*stale)))
             lines.append(f"Stale runs of {side}, left out: {len(stale)}. Changed since: {changed}.")
     return "\n".join(lines)
+
+
+def rule_score(name: str) -> float | None:
+    """The score of the task's own simple rule, if it has one."""
+    if not TASKS[name].env_id.startswith("benchmarks.real_tasks:"):
+        return None
+    rule = getattr(real_tasks, name).rule
+    return score(TASKS[name].env_id, lambda obs, info: rule(obs))
+
+
+def methods_table(results: Path = RESULTS) -> str:
+    """Markdown: PPO, PPO-B and DiCE on the continuous tasks, beside any simple rule."""
+    runs = {x: [y for y in load(x, results) if y["seed"] in SEEDS] for x in (OURS, *OTHER_SCRIPTS)}
+    rows = []
+    for name in TASKS:
+        scores = [[x["score"] for x in own if x["task"] == name] for own in runs.values()]
+        if any(scores[1:]):
+            rule = rule_score(name)
+            rows.append([_label(name), *map(_cell, scores), "" if rule is None else _cell([rule])])
+    return markdown(["Task", *(_NAMES[x] for x in runs), "A simple rule"], rows)
 
 
 # ---- The command ---------------------------------------------------------------------------------
@@ -280,7 +323,8 @@ def table(
 class Options:
     """What to run."""
 
-    contenders: tuple[str, ...] = (SB3, OURS)  # Any other name is a variant of ours, with --flags.
+    # Any other name is a variant of our PPO, with --flags.
+    contenders: tuple[str, ...] = (SB3, OURS, *OTHER_SCRIPTS)
     # The variant's settings, as in: gamma 0.999 norm_obs False
     flags: dict[str, str] = field(default_factory=dict)
     tasks: tuple[str, ...] = tuple(TASKS)
@@ -301,7 +345,7 @@ def missing_runs(options: Options) -> list[Job]:
     if unknown := [name for name in options.tasks if name not in TASKS]:
         raise SystemExit(f"No task is called {unknown[0]}. Choose from: {' '.join(TASKS)}")
     flags = {name.replace("-", "_"): _value(text) for name, text in options.flags.items()}
-    variants = set(options.contenders) - {SB3, OURS}
+    variants = set(options.contenders) - {SB3, OURS, *OTHER_SCRIPTS}
     if len(variants) != bool(flags):
         raise SystemExit("A variant needs both one name of its own in --contenders, and --flags.")
     jobs, absent = [], set()
@@ -310,6 +354,8 @@ def missing_runs(options: Options) -> list[Job]:
         stored = load(contender, options.results)
         done = {(x["task"], x["seed"]) for x in stored if x.get("flags", {}) == own}
         for seed, name in itertools.product(options.seeds, options.tasks):
+            if contender in OTHER_SCRIPTS and TASKS[name].script != _CONTINUOUS:
+                continue
             try:
                 settings(contender, TASKS[name], own)
             except TypeError as error:
@@ -345,6 +391,7 @@ def main(options: Options) -> None:
     for contender in [x for x in options.contenders if x != SB3] or [OURS]:
         rival = SB3 if contender == OURS else OURS
         print(f"\n{table(contender, rival, options.results, options.seeds)}")
+    print(f"\n{methods_table(options.results)}")
 
 
 if __name__ == "__main__":

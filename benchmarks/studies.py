@@ -251,8 +251,8 @@ _AS_WRITTEN: dict[str, list[Job]] = {
     # The scores of today's defaults.
     "defaults": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS),
-        *cross("dice_ppo", DEFAULT, DICE_TASKS[:1], seeds=5),
-        *cross("dice_ppo", DEFAULT, mujoco("Hopper Ant")),
+        *cross("ppo_b_mujoco", DEFAULT, DICE_TASKS),
+        *cross("dice_ppo", DEFAULT, DICE_TASKS),
     ],
     # The scores that each script is held to.
     "ppo": [
@@ -329,12 +329,14 @@ _AS_WRITTEN: dict[str, list[Job]] = {
 # When a default changes, its old value goes here, as in "dice_ppo": {"learning_rate": 0.0007}. So
 # does the value of a new setting that gives the old behaviour. The studies then keep them as flags,
 # and with them their stored runs and their verdicts...
-_CLIPPED = {"reward_clip": 10.0}
+_CLIPPED = {"reward_clip": 10.0, "stagger": False}
 _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "ppo_discrete": _CLIPPED | {"gamma": 0.99, "norm_critic": False, "critic_lr_scale": 1.0},
-    "ppo_continuous": _CLIPPED | {"learning_rate": 0.0004, "noise_memory": 0.0},
-    "ppo_b_mujoco": _CLIPPED,
-    "dice_ppo": _CLIPPED | {"init_noise": 1.3},
+    "ppo_discrete": _CLIPPED
+    | {"gamma": 0.99, "norm_critic": False, "critic_lr_scale": 1.0}
+    | {"gae_lambda": 0.95, "total_timesteps": 200_000},
+    "ppo_continuous": _CLIPPED | {"learning_rate": 4e-4, "noise_memory": 0.0, "std_lr_scale": 2.0},
+    "ppo_b_mujoco": _CLIPPED | {"learning_rate": 4e-4},
+    "dice_ppo": _CLIPPED | {"init_noise": 1.3, "learning_rate": 7e-4, "std_lr_scale": 1.0},
     "dice_sac": {"norm_reward": False},
 }
 # ...all but these, which follow the scripts, and have to be run again.

@@ -17,6 +17,7 @@ RETIRED = {"constant_var", "workers"}
 RETURN = "charts/episodic_return"
 TAGS = RETURN, "losses/kl", "losses/entropy", "losses/ratio", "losses/gradient_cosine"
 POINTS = 40
+_STEP_BY_BUDGET = "ppo_continuous", "ppo_b_mujoco", "dice_ppo", "ppo_general"
 
 
 def read_json(path: Path) -> Any:
@@ -43,7 +44,7 @@ def is_result(content: Any) -> bool:
 
 def with_step_size(script: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The settings, with the number that a learning_rate of None stands for, as older runs have."""
-    if script != "ppo_continuous" or settings.get("learning_rate", 0) is not None:
+    if script not in _STEP_BY_BUDGET or settings.get("learning_rate", 0) is not None:
         return settings
     sizes = {x: settings[x] for x in ("total_timesteps", "num_envs", "num_steps") if x in settings}
     return settings | {"learning_rate": importlib.import_module(script).Args(**sizes).first_lr}

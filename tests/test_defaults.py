@@ -3,12 +3,15 @@
 import math
 from dataclasses import replace
 
+import gymnasium as gym
 import pytest
 import torch
 
+import dice_ppo
 import ppo_continuous
 import ppo_discrete
-from helpers import BOX, ON_POLICY, curve, each, near, t, tiny, train
+from helpers import BOX, ON_POLICY, curve, each, having, near, t, tiny, train
+from toy_envs import Counter
 
 
 def test_noise_that_lingers_keeps_its_spread():
@@ -73,3 +76,65 @@ def test_the_discrete_critic_takes_larger_steps_than_the_actor(updates):
 def test_actions_that_are_not_scaled_are_pointed_out(script, actions, capsys):
     train(script, kwargs={"actions": actions})
     assert ("no bounds are not scaled" in capsys.readouterr().out) == (actions == "unbounded")
+
+
+def in_step(script, length, **changes):
+    """Four copies whose episodes all last `length` steps, for 20 rollouts of 8 steps."""
+    args = script.Args(**tiny(script, num_envs=4, total_timesteps=640, **changes))
+
+    def make():
+        return gym.wrappers.TimeLimit(Counter(args.env_kwargs["actions"], ending=None), length)
+
+    agent = script.Agent(make(), args)
+    return list(script.learn(agent, script.vectorise(make, agent, args), args))
+
+
+@having("Simulator", among=ON_POLICY)
+def test_copies_in_step_are_spread_over_the_episode_and_the_cut_ones_are_not_scored(script):
+    progress = in_step(script, 20)
+    ended = torch.cat([x.ended for x in progress])
+    ends = [(1 + column.nonzero().flatten()).tolist()[:3] for column in ended.T]
+    assert ends == [[20, 40, 60], [20, 45, 65], [20, 50, 70], [20, 55, 75]]
+    assert {x for step in progress for x in step.returns + step.lengths} == {20}
+    assert sum(len(x.returns) for x in progress) == ended.sum()
+
+
+@pytest.mark.parametrize(("length", "changes"), [(20, {"stagger": False}), (7, {}), (50, {})])
+def test_episodes_that_fit_a_rollout_or_are_too_few_stay_in_step(length, changes):
+    ended = torch.cat([x.ended for x in in_step(ppo_continuous, length, **changes)])
+    assert ended.sum() == 4 * (160 // length) and (ended.all(1) == ended.any(1)).all()
+
+
+def test_a_cut_is_a_time_limit_and_not_a_death(monkeypatch):
+    rollouts, collect = [], ppo_continuous.collect
+    monkeypatch.setattr(
+        ppo_continuous, "collect", lambda *x: rollouts.append(collect(*x)) or rollouts[-1]
+    )
+    in_step(ppo_continuous, 20)
+    cut = rollouts[3]  # Copy 1 is cut at its 25th step, 5 steps into its second episode.
+    assert cut.ended[0, 1] and not cut.terminated.any()
+    assert (cut.next_obs[0, 1], cut.obs[1, 1]) == (5, 0)
+
+
+def test_a_simulator_that_restarts_by_itself_is_never_cut():
+    args = ppo_continuous.Args(**tiny(ppo_continuous, num_envs=4, total_timesteps=640))
+    makers = [lambda: gym.wrappers.TimeLimit(Counter(ending=None), 20)] * 4
+    envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
+    progress = list(ppo_continuous.learn(ppo_continuous.Agent(envs, args), envs, args))
+    assert [x for step in progress for x in step.lengths] == [20] * 32
+
+
+def test_a_terrible_start_fades_from_the_statistics():
+    normaliser = ppo_continuous.Normaliser(1)
+    for rollout in range(100):
+        normaliser.observe(torch.randn(1000, 1).double() * (50 if rollout < 3 else 1))
+    assert normaliser.var.sqrt() < 1.1  # With equal shares it would be 8.7.
+
+
+def test_a_teams_std_takes_larger_steps_than_its_actors(updates):
+    calls = updates(dice_ppo)
+    train(dice_ppo, learning_rate=0.01, diversity=False)
+    before, after = (call["team"] for call in calls[:2])
+    assert (after.log_std - before.log_std).abs().max().item() == pytest.approx(0.02, rel=0.05)
+    moved = after.actor.biases[2] - before.actor.biases[2]
+    assert moved.abs().max().item() == pytest.approx(0.01, rel=0.05)

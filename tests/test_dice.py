@@ -46,9 +46,11 @@ def test_the_batched_team_equals_separate_networks(script, activation):
     for k, single in enumerate(singles):
         for layer, weight in zip(single[::2], team.weights, strict=True):
             layer.weight.data = weight[k].T.detach().clone()
-    adam = script.Adam([*team.parameters()], 0.01)
+    adam = script.Adam([*team.parameters()], {} if script is dice_ppo else 0.01)
+    adam.lr.fill_(0.01)
+    betas = 0.9, 0.99 if script is dice_ppo else 0.999
     limit = [0.5] if script is dice_ppo else []  # SAC does not clip.
-    references = [torch.optim.Adam(single.parameters(), 0.01, eps=1e-5) for single in singles]
+    references = [torch.optim.Adam(x.parameters(), 0.01, betas, eps=1e-5) for x in singles]
     for _ in range(4):
         x = torch.randn(3, 5, 4) * t(0.01, 1, 100).view(3, 1, 1)  # Only some get clipped.
         separate = torch.stack([single(x[k]) for k, single in enumerate(singles)])

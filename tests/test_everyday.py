@@ -36,6 +36,16 @@ def test_harvest_pays_only_for_the_last_action():
     assert [t for t, step in enumerate(steps) if step[1] or step[2]] == [199]
 
 
+@pytest.mark.parametrize("name", ["Inventory", "Queue", "Battery", "Dosing"])
+def test_a_real_tasks_rule_beats_any_constant_action(name, monkeypatch):
+    monkeypatch.setattr(everyday, "EVALUATION_SEEDS", range(2))
+    env_id = TASKS[name].env_id
+    space = gym.make(env_id).action_space
+    actions = [space.low + x * (space.high - space.low) for x in (0, 0.1, 0.15, 0.5, 1)]
+    best = max(everyday.score(env_id, lambda *_, action=x: action) for x in actions)
+    assert everyday.rule_score(name) > best
+
+
 def test_an_endless_episode_is_cut(monkeypatch):
     monkeypatch.setattr(everyday, "LONGEST_EPISODE", 7)
     assert everyday.score("CliffWalking-v1", lambda obs, info: 0) == -7
@@ -44,14 +54,14 @@ def test_an_endless_episode_is_cut(monkeypatch):
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [
-        ([4, 5], "ahead"),
-        ([0, 0.5], "behind"),
-        ([3, 9], "too close to tell"),
-        ([9], "needs 2 seeds"),
+        ([7, 8, 9], "better"),
+        ([-5, -4, -3], "worse"),
+        ([3.5, 4, 9], "too close to tell"),  # The ranges are apart, and that is not enough.
+        ([9], "too close to tell"),
     ],
 )
-def test_a_verdict_needs_ranges_that_lie_apart(scores, expected):
-    assert everyday.verdict(scores, [1, 3]) == expected
+def test_a_verdict_follows_the_one_rule(scores, expected):
+    assert everyday.verdict(scores, [1, 2, 3]) == expected
 
 
 def test_the_table_has_means_ranges_and_the_time_of_shared_runs(tmp_path):
@@ -61,9 +71,9 @@ def test_the_table_has_means_ranges_and_the_time_of_shared_runs(tmp_path):
     everyday.store(SB3, stored(SB3, "Dial", 1, -0.05, seconds=99), tmp_path)
     everyday.store(OURS, stored(OURS, "Taxi", 100, -999), tmp_path)
     text = everyday.table(results=tmp_path)
-    assert "| Taxi (held out) | 60,000 | 5.5 (5 to 6) | -200 | ahead |" in text
+    assert "| Taxi (held out) | 60,000 | 5.5 (5 to 6) | -200 | better |" in text
     assert "| Dial | 20,000 | not run | -0.05 |  |" in text
-    assert "ahead on 1 of 1 tasks and behind on 0" in text
+    assert "better on 1 of 1 tasks and worse on 0" in text
     assert "4 s against 20 s, or 20%" in text
 
 
@@ -92,7 +102,7 @@ def test_sb3_gets_the_features_that_our_script_makes_of_a_grid():
 def test_a_missing_package_gives_one_line(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     options = Options(tasks=("Dial", "LunarLander"), seeds=(1,), results=tmp_path)
-    assert everyday.missing_runs(options) == [(OURS, "Dial", 1, {})]
+    assert everyday.missing_runs(options) == [(x, "Dial", 1, {}) for x in (OURS, "ppo-b", "dice")]
     box2d, sb3 = capsys.readouterr().out.splitlines()
     assert "pip install Box2D" in box2d
     assert "pip install stable_baselines3" in sb3

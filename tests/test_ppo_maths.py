@@ -130,7 +130,8 @@ def test_clipping_and_adam_agree_with_torch(script):
     theirs.load_state_dict(ours.state_dict())
     adam = script.Adam(ours) if script is ppo_b_atari else script.Adam(ours, {})
     adam.lr.fill_(0.01)
-    reference = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    betas = 0.9, 0.999 if script is ppo_b_atari else 0.99
+    reference = torch.optim.Adam(theirs.parameters(), 0.01, betas, eps=1e-5)
     for scale in [0.01, 10, 0.1, 3] * 5:  # Some gradients are clipped, and some are not.
         x = torch.randn(4, 3)
         adam.step(adam.gradient(scale * ours(x).square().mean()), 0.5)
@@ -183,10 +184,13 @@ def test_beta_adapts_after_each_rollout(script, target, beta):
 
 
 @having("Normaliser")
-def test_normaliser_equals_the_statistics_of_all_its_samples(script):
-    normaliser, samples = script.Normaliser(2), 1000 + 10 * torch.randn(100, 2).double()
-    for chunk in samples.split([1, 30, 69]):
-        normaliser.observe(chunk)
+def test_normaliser_weighs_later_rollouts_more_and_a_replay_evenly(script):
+    """Shares of 3 / (t + 2) leave the t-th rollout a weight in proportion to t (t + 1)."""
+    normaliser, samples = script.Normaliser(2), 1000 + 10 * torch.randn(4, 25, 2).double()
+    for rollout in samples:
+        normaliser.observe(rollout)
+    weights = [1, 1, 1, 1] if script.SCRIPT == "dice_sac" else [1, 3, 6, 10]
+    samples = samples.repeat_interleave(torch.tensor(weights), 0).flatten(0, 1)
     torch.testing.assert_close(normaliser.mean, samples.mean(0))
     torch.testing.assert_close(normaliser.var, samples.var(0, correction=0))
     assert near(normaliser(samples).std(0, correction=0), [1, 1])
@@ -203,10 +207,10 @@ def rewards(reward, ended):
 def test_reward_scaler_restarts_its_return_with_each_episode(script):
     scaler = script.RewardScaler(script.Args(num_envs=1, gamma=0.5))
     scaler(rewards(torch.ones(2, 1), t(0, 0)))  # The return runs on into the next rollout.
-    scaled = scaler(rewards(torch.ones(4, 1), t(1, 0, 0, 1)))
-    returns = np.array([1, 1.5, 1.75] * 2)
+    scaled = scaler(rewards(torch.ones(2, 1), t(1, 0)))
+    returns = np.array([1, 1.5] + [1.75, 1] * 3)  # The second rollout has a share of 3 / 4.
     assert near(scaler.returns.mean, [returns.mean()])
-    assert near(scaled, [1 / returns.std()] * 4)
+    assert near(scaled, [1 / returns.std()] * 2)
 
 
 def test_reward_scaler_keeps_small_differences_between_large_rewards():
