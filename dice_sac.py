@@ -51,6 +51,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -859,7 +860,7 @@ class BoxActions:
     """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
 
     def __init__(self, space: Any) -> None:
-        remedy = "Use ppo_discrete.py for discrete ones, or wrap them into a Box."
+        remedy = "Use ppo_discrete.py for discrete ones, and ppo_general.py for a Dict or a Tuple."
         require(isinstance(space, spaces.Box), f"this script takes no actions in {space}. {remedy}")
         low, high = np.array([space.low, space.high], dtype=np.float64).clip(-1e30, 1e30)
         self.space, self.bounded = space, high - low < 1e9  # Huge bounds stand for none.
@@ -910,8 +911,9 @@ def prepare(agent: Agent, args: Args) -> None:
         require(kept, f"the agent was built with another {name}. Give the same, or leave it out.")
     require(args.num_agents == agent.size, f"give num_agents={agent.size}, the team's size.")
     torch.set_num_threads(args.threads)
-    if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
-        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
+    images = [x for x in tree_leaves(create_empty_array(agent.space)) if np.ndim(x) > 3]
+    if images and "Conv2d" not in str(agent):
+        print("Flattening an image, which learns poorly. For a CNN, use ppo_general.py.")
     idle = {  # Settings that others can switch off, and whether they have.
         "diversity_weight": not args.diversity,
         "diversity_batch_size": not args.diversity,

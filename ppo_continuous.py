@@ -45,6 +45,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 from torch.distributions import Independent, Normal, kl_divergence
 from torch.utils._pytree import tree_leaves, tree_map
@@ -450,11 +451,14 @@ def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     batch = Batch(*(x[:: len(x) // 4096 | 1] for x in batch))  # Of a large one, a part will do.
     policy = agent.policy(batch.obs)
     log_ratio = policy.log_prob(batch.action) - batch.old_log_prob
+    aim = policy.mean.clamp(-1, 1).where(agent.bounded, policy.mean)  # (B, A)
     unexplained = (batch.target - batch.old_value).var(correction=0)
     return compute_loss(agent, batch, args)[1] | {
         "kl": drift(policy, batch).mean(),
         "approx_kl": log_ratio.clamp(max=20).expm1() - log_ratio,  # r - 1 - ln r
         "clipfrac": log_ratio.expm1().abs() > args.clip_coef,
+        "action_spread": aim.std(0, correction=0).max(),
+        "action_at_bound": (aim.mean(0).abs() * agent.bounded).max(),
         "explained_variance": 1 - unexplained / (batch.target.var(correction=0) + 1e-8),
     }
 
@@ -471,11 +475,13 @@ class Normaliser(nn.Module):
         self.enabled, self.count = enabled, nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
-        """Merge in the t-th samples x (..., size), with a share above 1 / t: a bad start fades."""
+        """Merge in the t-th samples x (..., size). A share of 1 / t gives the plain statistics."""
         x = x.flatten(0, -2)
         var, mean = torch.var_mean(x, dim=0, correction=0)
         t = int(self.count.add_(len(x))) / len(x)
-        share, gap = 3 / (t + 2), mean - self.mean
+        # A bad start, whose spread was over twice today's, fades faster. If all faded so, the mean
+        # would follow the agent wherever it drifts, and the policy would lose its fixed point.
+        share, gap = torch.where(self.var > 4 * var, 3 / (t + 2), 1 / t).to(var), mean - self.mean
         self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)
 
@@ -763,7 +769,7 @@ class BoxActions:
     """Turns the policy's actions, where -1 and 1 stand for the bounds, into the environment's."""
 
     def __init__(self, space: Any) -> None:
-        remedy = "Use ppo_discrete.py for discrete ones, or wrap them into a Box."
+        remedy = "Use ppo_discrete.py for discrete ones, and ppo_general.py for a Dict or a Tuple."
         require(isinstance(space, spaces.Box), f"this script takes no actions in {space}. {remedy}")
         low, high = np.array([space.low, space.high], dtype=np.float64).clip(-1e30, 1e30)
         self.space, self.bounded = space, high - low < 1e9  # Huge bounds stand for none.
@@ -819,8 +825,9 @@ def prepare(agent: Agent, args: Args) -> None:
             ctypes.CDLL(None).mallopt(option, value)
     if not agent.bounded.all():
         print("Actions with no bounds are not scaled, so the agent tries only values near 0.")
-    if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
-        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
+    images = [x for x in tree_leaves(create_empty_array(agent.space)) if np.ndim(x) > 3]
+    if images and "Conv2d" not in str(agent):
+        print("Flattening an image, which learns poorly. For a CNN, use ppo_general.py.")
     idle = {  # Settings that others can switch off, and whether they have.
         "kl_target": args.objective != "kl-penalty",
         "clip_coef": args.objective != "clip",

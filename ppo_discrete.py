@@ -47,6 +47,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 from torch.distributions import Categorical, kl_divergence
 from torch.utils._pytree import tree_leaves, tree_map
@@ -66,7 +67,7 @@ class Args:
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # For gym.make.
     action_masks: Literal["any", "info"] = "any"  # Where to look for a mask of legal actions.
     seed: Annotated[int, 0, 2**64] = 1  # The same seed and settings give the same run.
-    total_timesteps: Steps = 50_000  # Environment steps, rounded down to whole rollouts.
+    total_timesteps: Steps = 41_000  # Environment steps, rounded down to whole rollouts.
     run_dir: str | Path | None = None  # Where the run is saved. Default: a new folder under runs/.
     device: str = "auto"  # cpu, cuda, cuda:1... For networks this small, auto is the CPU.
     threads: Annotated[int, 1, 4096] = 1  # Torch's CPU threads. More only pay for wide networks.
@@ -433,6 +434,7 @@ def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
         "kl": drift(policy, batch).mean(),
         "approx_kl": log_ratio.clamp(max=20).expm1() - log_ratio,  # r - 1 - ln r
         "clipfrac": log_ratio.expm1().abs() > args.clip_coef,
+        "action_spread": policy.mode.float().std(0, correction=0).max(),
         "explained_variance": 1 - unexplained / (batch.target.var(correction=0) + 1e-8),
     }
 
@@ -449,11 +451,13 @@ class Normaliser(nn.Module):
         self.enabled, self.count = enabled, nn.Buffer(torch.tensor(0))
 
     def observe(self, x: Tensor) -> None:
-        """Merge in the t-th samples x (..., size), with a share above 1 / t: a bad start fades."""
+        """Merge in the t-th samples x (..., size). A share of 1 / t gives the plain statistics."""
         x = x.flatten(0, -2)
         var, mean = torch.var_mean(x, dim=0, correction=0)
         t = int(self.count.add_(len(x))) / len(x)
-        share, gap = 3 / (t + 2), mean - self.mean
+        # A bad start, whose spread was over twice today's, fades faster. If all faded so, the mean
+        # would follow the agent wherever it drifts, and the policy would lose its fixed point.
+        share, gap = torch.where(self.var > 4 * var, 3 / (t + 2), 1 / t).to(var), mean - self.mean
         self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)
 
@@ -786,7 +790,7 @@ class DiscreteActions:
         elif isinstance(space, spaces.MultiBinary):
             counts, self.start = np.full(math.prod(space.shape), 2), np.zeros(space.shape, int)
         else:
-            remedy = "Use ppo_continuous.py for a Box, or wrap them into a MultiDiscrete."
+            remedy = "Use ppo_continuous.py for a Box, and ppo_general.py for a Dict or a Tuple."
             raise RunError(f"this script takes no actions in {space}. {remedy}")
         # All dimensions get M logits, so those with fewer choices have some that stand for nothing.
         self.absent = np.arange(int(counts.max())) >= counts[:, None]  # (A, M)
@@ -887,8 +891,9 @@ def prepare(agent: Agent, args: Args) -> None:
         # Linux's malloc hands large tensors back to the system, and that is slow.
         for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(option, value)
-    if len(agent.space.shape or ()) >= 3 and "Conv2d" not in str(agent):
-        print("Flattening an image, which learns poorly. For a CNN, see examples/pixels.py.")
+    images = [x for x in tree_leaves(create_empty_array(agent.space)) if np.ndim(x) > 3]
+    if images and "Conv2d" not in str(agent) and not is_minigrid(agent.space):
+        print("Flattening an image, which learns poorly. For a CNN, use ppo_general.py.")
     idle = {  # Settings that others can switch off, and whether they have.
         "kl_target": args.objective != "kl-penalty",
         "clip_coef": args.objective != "clip",

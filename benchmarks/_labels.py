@@ -11,6 +11,7 @@ _LABELS = {
     },
     "ppo_continuous": {
         "default": "PPO",
+        "in-step": "PPO, copies in step",
         "pendulum": "PPO, Pendulum's flags",
         "plain": "Plain PPO",
         "a2c": "A2C",
@@ -46,6 +47,7 @@ _LABELS = {
         "clip-pong": "Clip, tuned on Pong",
     },
     "dice_ppo": {
+        "in-step": "DiCE, copies in step",
         "default": "DiCE",
         "400k": "DiCE, 400k steps",
         "grid": "DiCE, short rollouts",

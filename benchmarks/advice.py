@@ -1,8 +1,9 @@
-"""Is the advice of `ppolab show` right? Spoil runs, follow its first advice, and score both.
+"""Is the advice of `ppolab show` right?
 
-    python -m benchmarks.advice
+    python -m benchmarks.advice            # Ordinary runs, and the same with four times the steps.
+    python -m benchmarks.advice --spoiled  # Spoiled runs, before and after its first advice.
 
-Healthy runs must get no warning. Runs that are in the folder already are kept, and judged anew.
+Runs that are in the folder already are kept, and judged anew.
 """
 
 import contextlib
@@ -19,9 +20,10 @@ import tyro
 
 from ppolab.advice import findings
 from ppolab.record import Record
-from ppolab.report import better_side
 from ppolab.scripts import flags
+from ppolab.summaries import RETURN
 from ppolab.text import markdown, number
+from ppolab.verdicts import better_side
 
 _Case = tuple[str, str, int, dict[str, Any]]  # A script, a task, a budget, and other settings.
 _POLE = "ppo_discrete", "CartPole-v1"
@@ -36,15 +38,33 @@ _SPOILED: list[_Case] = [
     (*_SWING, 60_000, {"init_log_std": -5.0}),
     (*_SWING, 60_000, {"norm_reward": False}),
 ]
-_HEALTHY: list[_Case] = [
-    (*_POLE, 100_000, {}),
-    ("ppo_discrete", "Acrobot-v1", 60_000, {}),
-    ("ppo_discrete", "MountainCar-v0", 100_000, {}),
-    (*_SWING, 100_000, {}),
-    ("ppo_continuous", "benchmarks.everyday_tasks:Dial-v0", 20_000, {}),
-    ("ppo_continuous", "MountainCarContinuous-v0", 100_000, {}),
-    ("ppo_b_mujoco", "InvertedPendulum-v5", 150_000, {}),
-    ("dice_ppo", "CartPole-v1", 300_000, {}),
+_REAL, _TOY = "benchmarks.real_tasks", "benchmarks.everyday_tasks"
+# No rule was set with a run on any of these tasks in view.
+_ORDINARY: list[_Case] = [
+    (script, env_id, 1000 * thousands, {})
+    for script, env_id, thousands in [
+        ("ppo_discrete", "LunarLander-v3", 30),
+        ("ppo_discrete", "FrozenLake-v1", 30),
+        ("ppo_discrete", "FrozenLake8x8-v1", 40),
+        ("ppo_discrete", "Blackjack-v1", 40),
+        ("ppo_discrete", "CliffWalking-v1", 40),
+        ("ppo_discrete", "Taxi-v4", 30),
+        ("ppo_discrete", "MiniGrid-Empty-5x5-v0", 30),
+        ("ppo_discrete", f"{_TOY}:Harvest-v0", 60),
+        ("ppo_continuous", f"{_REAL}:Battery-v0", 30),
+        ("ppo_continuous", f"{_REAL}:Battery-v0", 100),
+        ("ppo_continuous", f"{_REAL}:Dosing-v0", 80),
+        ("ppo_continuous", "InvertedPendulum-v5", 60),
+        ("ppo_continuous", "InvertedDoublePendulum-v5", 30),
+        ("ppo_continuous", "MountainCarContinuous-v0", 60),
+        ("ppo_continuous", "Reacher-v5", 30),
+        ("ppo_continuous", "benchmarks.general_tasks:NoWindfall-v0", 60),
+        ("ppo_b_mujoco", f"{_REAL}:Dosing-v0", 40),
+        ("ppo_b_mujoco", "Walker2d-v5", 30),
+        ("dice_ppo", f"{_REAL}:Battery-v0", 40),
+        ("dice_ppo", "Blackjack-v1", 30),
+        ("ppo_general", "benchmarks.general_tasks:Carriers-v0", 40),
+    ]
 ]
 
 
@@ -84,13 +104,33 @@ def _scores(runs: Any) -> np.ndarray:
     return np.array([run.score().value for run in runs])
 
 
-def main(seeds: tuple[int, ...] = (1, 2, 3), runs: Path = Path("runs/advice")) -> None:
-    """Print a table of the spoiled runs, and one of the healthy.
+def _clearly_better(long: Record, short: Record) -> bool:
+    """By the rule of all verdicts, over the last tenths' episodes, and by a tenth of the score."""
+    new, old = long.score().value, short.score().value
+    episodes = [x.values(RETURN, 0.9, 1) for x in (long, short)]
+    sure = min(map(len, episodes)) < 2 or better_side(*episodes) > 0
+    return bool(np.isnan(old) or (sure and new - old > 0.1 * max(abs(new), abs(old))))
 
-    Args:
-        seeds: The seeds of each case.
-        runs: Where the run folders go.
-    """
+
+def ordinary(seed: int, runs: Path) -> str:
+    rows, advised = [], {True: list[bool](), False: list[bool]()}
+    for name, env_id, steps, settings in _ORDINARY:
+        short, long = (_start((name, env_id, n, settings), seed, runs) for n in (steps, 4 * steps))
+        first = next((x for x in findings(short) if x.sure), None)
+        better = _clearly_better(long, short)
+        advised[better].append(bool(first and (not better or "total_timesteps" in first.changes)))
+        scores = [number(x.score().value) for x in (short, long)]
+        rows.append([_name((name, env_id, steps, settings)), *scores, "yes" if better else "no"])
+        rows[-1].append(first.sign if first else "none")
+    header = ["Run", "Score", "At four times the steps", "Clearly better", "First warning"]
+    return (
+        f"{markdown(header, rows)}\n\nMore steps were advised for {sum(advised[True])} of the "
+        f"{len(advised[True])} runs that they made clearly better. Of the other "
+        f"{len(advised[False])}, {sum(advised[False])} got a warning."
+    )
+
+
+def spoilt(seeds: tuple[int, ...], runs: Path) -> str:
     rows = []
     for case in _SPOILED:
         before = [_start(case, seed, runs) for seed in seeds]
@@ -99,13 +139,20 @@ def main(seeds: tuple[int, ...] = (1, 2, 3), runs: Path = Path("runs/advice")) -
         helped = {1: "yes", 0: "too close to tell", -1: "no"}[better_side(new, old)]
         rows.append([_name(case), "; ".join(dict.fromkeys(signs))])
         rows[-1] += [number(fmean(old)), number(fmean(new)), helped]
-    print(markdown(["Spoiled run", "First warning", "Before", "After", "Helped"], rows), end="\n\n")
-    rows = []
-    for case in _HEALTHY:
-        made = [_start(case, seed, runs) for seed in seeds]
-        said = [f"{x.sign} ({r.settings['seed']})" for r in made for x in findings(r) if x.sure]
-        rows.append([_name(case), number(fmean(_scores(made))), "; ".join(said) or "none"])
-    print(markdown(["Healthy run", "Last tenth", "Warnings (seed)"], rows))
+    return markdown(["Spoiled run", "First warning", "Before", "After", "Helped"], rows)
+
+
+def main(
+    seeds: tuple[int, ...] = (1,), spoiled: bool = False, runs: Path = Path("runs/advice")
+) -> None:
+    """Print a table.
+
+    Args:
+        seeds: The seeds of each case.
+        spoiled: Try the runs that were spoiled on purpose, and not the ordinary ones.
+        runs: Where the run folders go.
+    """
+    print(spoilt(seeds, runs) if spoiled else "\n\n".join(ordinary(x, runs) for x in seeds))
 
 
 if __name__ == "__main__":

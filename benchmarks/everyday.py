@@ -43,9 +43,9 @@ import tyro
 
 from benchmarks import real_tasks
 from ppolab.batch import check_workers
-from ppolab.report import better_side
 from ppolab.summaries import RETIRED, with_step_size
 from ppolab.text import markdown
+from ppolab.verdicts import better_side
 
 RESULTS = Path(__file__).parent / "everyday-results"
 SB3, OURS = "sb3", "ours"

@@ -12,25 +12,18 @@ import re
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import everyday
+from benchmarks import everyday, general
 from benchmarks._labels import _label
 from benchmarks.studies import _EARLIER, ROOT, STUDIES, SUMMARIES, Job, flags
 from dice_ppo import fuse_gradients, two_side_clip
 from ppo_b_mujoco import barrier_objective, clipped_objective, root_distance
-from ppolab.compare import verdict
-from ppolab.report import (
-    Groups,
-    Summary,
-    better_side,
-    comparison_table,
-    group,
-    last_tenth,
-    plot,
-    score_table,
-    scores_of,
-)
+from ppolab.groups import Groups, Summary, group
+from ppolab.measure import BY_RETURN
+from ppolab.plots import plot
 from ppolab.summaries import RETURN
+from ppolab.tables import comparison_table, last_tenth, score_table
 from ppolab.text import markdown
+from ppolab.verdicts import better_side, verdict
 
 FIGURES = ROOT / "docs/figures"
 RESULTS = ROOT / "docs/results.md"
@@ -119,7 +112,8 @@ def _cell(methods: dict[str, list[Summary]], name: str, base: str) -> str:
     """A method's score on a task, with an arrow if it is better or worse than the baseline's."""
     if name not in methods:
         return ""
-    side = base in methods and better_side(scores_of(methods[name]), scores_of(methods[base]))
+    scores = BY_RETURN.scores
+    side = base in methods and better_side(scores(methods[name]), scores(methods[base]))
     return last_tenth(methods[name]) + {1: " ↑", 0: "", -1: " ↓"}[side]
 
 
@@ -151,7 +145,7 @@ def _everyday_ablations() -> str:
     """Each stored variant of the everyday study's defaults, but for the recipe."""
     rows = []
     for path in sorted(everyday.RESULTS.glob("*.jsonl")):
-        if path.stem not in (everyday.OURS, everyday.SB3, "long-horizon"):
+        if path.stem not in (everyday.OURS, everyday.SB3, *everyday.OTHER_SCRIPTS, "long-horizon"):
             typed = f"`{' '.join(flags(everyday.load(path.stem)[0]['flags']))}`"
             lines = everyday.table(path.stem, everyday.OURS).split("\n\n")[0].splitlines()[2:]
             cells = [line.strip("| ").split(" | ") for line in lines]
@@ -165,7 +159,9 @@ def filled_results() -> str:
         lambda marker: f"<!-- study: {marker[1]} -->\n{_short_table(marker[1])}\n<!-- end -->",
         RESULTS.read_text("utf-8"),
     )
-    for name, table in ("everyday", everyday.table()), ("ablations", _everyday_ablations()):
+    tables = {"everyday": everyday.table(), "methods": everyday.methods_table()}
+    tables |= {"ablations": _everyday_ablations(), "general": general.table()}
+    for name, table in tables.items():
         page = re.sub(
             rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table + "\n", page, count=1
         )

@@ -247,12 +247,19 @@ def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> 
     return cross("dice_ppo", {"paper": settings}, mujoco(tasks))
 
 
+_PPO_IN_STEP = {"stagger": False, "std_lr_scale": 2.0}
+_DICE_IN_STEP = {"stagger": False, "std_lr_scale": 1.0}
 _AS_WRITTEN: dict[str, list[Job]] = {
     # The scores of today's defaults.
     "defaults": [
         *cross("ppo_continuous", DEFAULT, DICE_TASKS),
         *cross("ppo_b_mujoco", DEFAULT, DICE_TASKS),
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
+    ],
+    "in-step": [
+        *cross("ppo_continuous", {"in-step": _PPO_IN_STEP}, DICE_TASKS),
+        *cross("dice_ppo", {"in-step": _DICE_IN_STEP}, DICE_TASKS[:1], seeds=5),
+        *cross("dice_ppo", {"in-step": _DICE_IN_STEP}, mujoco("Hopper Ant")),
     ],
     # The scores that each script is held to.
     "ppo": [
@@ -340,7 +347,7 @@ _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "dice_sac": {"norm_reward": False},
 }
 # ...all but these, which follow the scripts, and have to be run again.
-_FOLLOW_THE_DEFAULTS = ("defaults",)
+_FOLLOW_THE_DEFAULTS = "defaults", "in-step"
 
 
 def _keep_earlier_defaults(studies: dict[str, list[Job]]) -> dict[str, list[Job]]:

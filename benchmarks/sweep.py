@@ -16,8 +16,10 @@ import tyro
 from benchmarks._store import _add
 from benchmarks.studies import STUDIES, SUMMARIES, Job
 from ppolab.batch import check_workers, run_all
-from ppolab.summaries import is_result, read_json, summarise, write_summary
+from ppolab.summaries import RETURN, is_result, read_json, summarise, write_summary
 from ppolab.text import home
+
+_KEPT = RETURN, "losses/kl", "losses/entropy", "losses/ratio", "losses/gradient_cosine"
 
 
 def _keep(job: Job, folder: Path, summaries: Path) -> None:
@@ -33,7 +35,7 @@ def _keep(job: Job, folder: Path, summaries: Path) -> None:
         namesake = is_result(old) and old.get("name") == job.name
         return job._made(old) or (namesake and not any(x.matches(old) for x in peers))
 
-    _add(gathered, job.name, summarise(folder), replaces)
+    _add(gathered, job.name, summarise(folder, _KEPT), replaces)
 
 
 def sweep(jobs: list[Job], runs: Path, summaries: Path, workers: int, ray: str | None) -> int:

@@ -139,6 +139,7 @@ _BOTH: dict[str, Any] = {
     "init_log_std": None,
     "reward_clip": 10.0,
     "batched": False,
+    "stagger": False,
 }
 _PPO = _BOTH | {
     "num_envs": 16,
@@ -163,6 +164,7 @@ _DICE = _BOTH | {
     "num_steps": 50,
     "update_epochs": 5,
     "learning_rate": 7e-4,
+    "std_lr_scale": 1.0,
     "max_grad_norm": 10.0,
     "gae_lambda": 0.9,
     "norm_adv": False,

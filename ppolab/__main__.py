@@ -5,6 +5,7 @@
   train SCRIPT [...] -- FLAGS     train with tests on the way, keep the best agent, use workers
   compare SCRIPT... -- FLAGS      run scripts over seeds and settings, and give a verdict
   report FOLDER...                curves and a table for runs that you already have
+  export RUN OUT.onnx             write its agent as a file that onnxruntime alone can run
 
 Each takes --help.
 """
@@ -16,7 +17,7 @@ import tyro
 
 from ppolab.text import print_any_text
 
-_COMMANDS = "show", "film", "train", "compare", "report"
+_COMMANDS = "show", "film", "train", "compare", "report", "export"
 
 
 def main() -> None:

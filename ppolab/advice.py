@@ -14,7 +14,7 @@ from ppolab.summaries import RETURN
 from ppolab.text import number
 
 _LENGTH, _KL, _ENTROPY = "charts/episodic_length", "losses/kl", "losses/entropy"
-_END = 0.8, 1
+_EXPLAINED, _END = "losses/explained_variance", (0.8, 1)
 
 
 class Finding(NamedTuple):
@@ -41,16 +41,34 @@ def _start(run: Record) -> tuple[float, float]:
     return 0, max(0.1, (steps[-1] + 1) / run.steps)
 
 
+def _end(run: Record) -> tuple[float, float]:
+    """The last fifth of the run, or as much of it as the last 16 episodes took."""
+    steps = run.curves[RETURN][-16:, 0] if RETURN in run.curves else [run.steps]
+    return min(0.8, (steps[0] - 1) / run.steps), 1
+
+
 def _few_episodes(run: Record) -> bool:
-    return _start(run)[1] > 0.5 or len(run.values(RETURN, *_END)) < 10
+    return _start(run)[1] > 0.5 or _end(run)[0] < 0.5
 
 
 def _learned(run: Record) -> bool:
-    return run.gain(_start(run), _END) > 0 or run.gain((0, 0.05), _END) > 0
+    return run.gain(_start(run), _end(run)) > 0 or run.gain((0, 0.05), _end(run)) > 0
 
 
 def _flat(run: Record) -> bool:
     return not (_learned(run) or _few_episodes(run))
+
+
+def _at_ceiling(run: Record) -> bool:
+    """Whether most of the last episodes earned the same, which is the most that any did."""
+    late = run.values(RETURN, 0.9, 1)
+    return _learned(run) and len(late) > 0 and np.median(late) == run.values(RETURN).max()
+
+
+def _matters(run: Record, change: float) -> bool:
+    """A terrible start makes any later change look small, so the end's own size counts too."""
+    level, rise = abs(run.values(RETURN, *_end(run)).mean()), run.gain(_start(run), _end(run))
+    return abs(change) > min(0.1 * level, 0.2 * abs(rise) or math.inf)
 
 
 def _kl_tag(run: Record) -> str:
@@ -89,7 +107,8 @@ def _step_size(run: Record) -> _Findings:
     # One huge update can leave a policy so certain that no later one moves it.
     if rate > 5 * usual:
         kl = max(kl, run.first(_kl_tag(run)))
-    if kl > 0.08:
+    # Some scripts take such steps by default, and are none the worse for it.
+    if kl > 0.08 and (rate > 1.5 * usual or _flat(run)):
         text = f"Updates go too far: they move the policy by a KL of {kl:.2g}, and 0.01 is usual."
         yield Finding("Updates go too far", text, {"learning_rate": min(usual, rate / 3)})
     elif kl < 1e-3 and (rate < usual / 3 or (run.first(_kl_tag(run)) < 1e-4 and _flat(run))):
@@ -98,7 +117,8 @@ def _step_size(run: Record) -> _Findings:
 
 
 def _short_horizon(run: Record) -> _Findings:
-    gamma, length = run.settings.get("gamma", 1), run.typical(_LENGTH, 0.5, 1)
+    gamma, length = run.settings.get("gamma"), run.typical(_LENGTH, 0.5, 1)
+    gamma = 0.995 if gamma is None else gamma  # The lower of ppo_general.py's two defaults.
     horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
     text = f"The agent looks about {horizon:.0f} steps ahead, and episodes last {length:.0f}."
     if horizon < 15 and horizon < length / 5:
@@ -107,67 +127,71 @@ def _short_horizon(run: Record) -> _Findings:
     elif horizon < length / 3:
         text += " If an action pays only later than that, it should look further."
         further: dict[str, float] = {"gamma": max(0.9999, round(1 - 0.1 / length, 7))}
-        if run.script in ("ppo_discrete", "ppo_continuous"):  # The manual's recipe.
+        if run.script in ("ppo_discrete", "ppo_continuous", "ppo_general"):  # The recipe.
             further |= {"gae_lambda": 0.99, "num_envs": 8, "num_steps": 256, "num_minibatches": 8}
         yield Finding("Too short a horizon", text, further, sure=False)
 
 
-def _noise(run: Record) -> _Findings:
+def _entropy_bonus(run: Record) -> _Findings:
     first, last = run.first(_ENTROPY), run.typical(_ENTROPY, *_END)
-    bonus = run.settings.get("ent_coef", 0)
-    if last > first - 0.1 and "ent_coef" in run.settings:
+    if last > first - 0.1 and run.settings.get("ent_coef", 0) > 0.02:
         text = f"The policy is as random as at first: entropy {number(first)}, then {number(last)}."
-        if bonus > 0.02:
-            text += " The entropy bonus keeps it so."
-            yield Finding("Noise has not fallen", text, {"ent_coef": _usual(run, "ent_coef", 0.0)})
-        elif _flat(run):
-            text += " No action has looked better than another yet."
-            yield Finding("Noise has not fallen", text, _longer(run), sure=False)
-    elif 0 <= run.typical(_ENTROPY, 0.1, 0.3) < first / 20 and not run.gain((0.2, 0.4), _END):
-        text = "The policy settled early, and the return has stood still since. It may be the best."
-        more = {"ent_coef": max(0.01, 3 * bonus)} if "ent_coef" in run.settings else {}
-        yield Finding("Exploration ended early", text, more, sure=False)
+        text += " The entropy bonus keeps it so."
+        yield Finding("Noise has not fallen", text, {"ent_coef": _usual(run, "ent_coef", 0.0)})
 
 
-def _blind_critic(run: Record) -> _Findings:
-    if (explained := run.typical("losses/explained_variance", 0.1, 0.6)) < 0.1:
-        text = f"The critic cannot predict the return: its explained variance is {explained:z.2f}."
-        if off := [x for x in ("norm_reward", "norm_obs") if run.settings.get(x) is False]:
-            text += " The numbers that it gets are not scaled."
-            yield Finding("The critic cannot predict", text, dict.fromkeys(off, True))
-        elif _flat(run):
-            text += " Check that the observation holds the whole state."
-            yield Finding("The critic cannot predict", text, {}, sure=False)
+def _stuck_action(run: Record) -> _Findings:
+    at_bound = run.typical("losses/action_at_bound", *_END) > 0.97
+    remedy = " Unless that is best, narrow the action's bounds to the values that make sense."
+    if run.typical("losses/action_spread", *_END) < 0.01:
+        text = "The action is the same whatever the agent sees"
+        text += f", and stuck at a bound.{remedy}" if at_bound else ". That is seldom the best."
+        yield Finding("The action is stuck", text, _longer(run), sure=not _at_ceiling(run))
+    elif at_bound:
+        text = f"One part of the action is always at the same bound.{remedy}"
+        yield Finding("The action is stuck", text, {}, sure=False)
 
 
-def _variants(run: Record) -> _Findings:
-    slower = {"learning_rate": run.settings.get("learning_rate", math.nan) / 3}
-    if (share := run.typical("losses/outside_barrier", 0, 0.5)) > 0.01:
-        yield Finding("Steps jump the wall", f"{share:.1%} of samples pass the barrier.", slower)
-    if abs((ratio := run.typical("losses/ratio", 0.5, 1)) - 1) > 0.5:
-        text = f"The agents are too far apart to share samples: their ratio is {number(ratio)}."
-        yield Finding("The agents are too far apart", text, slower)
+def _critic(run: Record) -> _Findings:
+    explained, late = run.typical(_EXPLAINED, 0.1, 0.6), run.typical(_EXPLAINED, 0.6, 1)
+    blind = f"The critic cannot predict the return: its explained variance is {explained:z.2f}."
+    off = [x for x in ("norm_reward", "norm_obs") if run.settings.get(x) is False]
+    if explained < 0.1 and off:
+        text = f"{blind} The numbers that it gets are not scaled."
+        yield Finding("The critic cannot predict", text, dict.fromkeys(off, True))
+    elif late < -0.5 and not _at_ceiling(run):  # There, all returns are alike, and it is harmless.
+        text = f"The critic is worse than a constant: its explained variance ends at {late:.2f}."
+        yield Finding("The critic is worse than a constant", text, _longer(run))
+    elif explained < 0.1 and _flat(run):
+        text = f"{blind} If the observation hides some of the state, try ppo_general.py --memory."
+        yield Finding("The critic cannot predict", text, {}, sure=False)
 
 
 def _trend(run: Record) -> _Findings:
-    fifths = [(i / 5, (i + 1) / 5) for i in range(5)]
-    rise, fall = run.gain(_start(run), _END), min(run.gain(x, _END) for x in fifths)
-    peak = max(run.gain(_start(run), x) for x in fifths)
-    if fall < -0.3 * peak < 0 or rise < 0:
-        text = (
-            f"The return has fallen by {number(-fall)}. Tests on the way can keep the best agent."
-        )
-        slower = {"learning_rate": run.settings.get("learning_rate", math.nan) / 3}
-        yield Finding("The return fell", text, slower)
-    elif run.finished and (late := run.gain((0.5, 0.75), (0.75, 1))) > 0.2 * rise > 0:
-        text = f"The return is still rising: by {number(late)} in the last quarter of the run."
+    if len(run.values(RETURN)) == 0:
+        return
+    end = _end(run)
+    # The step size falls to zero, so every run levels off. The middle tells how far it had come.
+    late = run.gain((end[0] - 0.4, end[0] - 0.2), end) or run.gain((end[0] / 2, end[0]), end)
+    fall = min(run.gain((i / 5, (i + 1) / 5), end) for i in range(4))
+    if _at_ceiling(run):
+        return
+    if run.finished and late > 0 and _matters(run, late):
+        text = f"The return is still rising: by {number(late)} since the middle of the run."
         yield Finding("The return is still rising", text, _longer(run))
-    elif _few_episodes(run) and not _learned(run):
+    elif fall < 0 and _matters(run, fall / 2):
+        text = f"The return fell by {number(-fall)}. Tests on the way can keep the best agent."
+        rate = run.settings.get("learning_rate", math.nan)
+        high = rate > _usual(run, "learning_rate", rate)
+        yield Finding(
+            "The return fell", text, {"learning_rate": rate / 3} if high else _longer(run)
+        )
+    elif _few_episodes(run):
         text = "Too few episodes have ended to say whether the return is rising."
         yield Finding("Too few episodes", text, _longer(run), sure=False)
     elif _flat(run):
-        text = "The return has not clearly risen. It may need more steps, or be as high as it gets."
-        yield Finding("The return is flat", text, _longer(run), sure=False)
+        text = "The return has not clearly risen, so the agent may have learned nothing."
+        yield Finding("The return is flat", text, _longer(run), sure=run.finished)
 
 
 _RULES = (
@@ -175,11 +199,23 @@ _RULES = (
     _too_little_noise,
     _step_size,
     _short_horizon,
-    _noise,
-    _blind_critic,
-    _variants,
+    _entropy_bonus,
+    _critic,
+    _stuck_action,
     _trend,
 )
+
+
+def checked(run: Record) -> list[str]:
+    """What the rules could look at in this run."""
+    subjects = {
+        RETURN: "the return's trend",
+        _kl_tag(run): "the size of the updates",
+        _ENTROPY: "the noise",
+        _EXPLAINED: "the critic",
+        "losses/action_spread": "whether the action varies",
+    }
+    return [subject for tag, subject in subjects.items() if tag in run.curves]
 
 
 def findings(run: Record) -> list[Finding]:

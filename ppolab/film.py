@@ -6,10 +6,7 @@ ppolab film runs/hopper --live --episodes 3
 
 import math
 import os
-import shutil
-import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
@@ -22,8 +19,8 @@ import numpy as np
 import tyro
 from PIL import Image
 
+from ppolab.new_file import check_new, write_new
 from ppolab.scripts import optional, run_folder, script_of
-from ppolab.signals import uninterrupted
 from ppolab.text import home, number
 
 _Frames = Iterator[np.ndarray]  # Each is (H, W, 3).
@@ -94,22 +91,6 @@ def _shown(frames: _Frames, fps: float) -> _Frames:
 _WRITERS = {".gif": _write_gif, ".mp4": _write_mp4}
 
 
-def _write(frames: _Frames, fps: float, out: Path) -> None:
-    """A new file, whole or not at all. Its draft has no name, so it goes when the process does."""
-    with tempfile.TemporaryFile(dir=out.parent) as draft:
-        _WRITERS[out.suffix.lower()](frames, fps, draft)
-        draft.seek(0)
-        with uninterrupted(signal.SIGINT, signal.SIGTERM):
-            file = out.open("xb")  # Another may have taken the name by now.
-            try:
-                with file:
-                    shutil.copyfileobj(draft, file)
-            except BaseException:
-                out.unlink()
-                raise
-    print(f"Wrote {out}.")
-
-
 def main(
     run: Path,
     out: Path | None = None,
@@ -142,8 +123,8 @@ def main(
         sys.exit(f"error: --episodes must be from 1 to a million, not {episodes}.")
     if not (out or live) or (out and out.suffix.lower() not in _WRITERS):
         sys.exit("error: after the run, name a file that ends in .mp4 or .gif, or give --live.")
-    if out and (os.path.lexists(out) or not out.parent.is_dir()):
-        sys.exit(f"error: {out} must be a new file, in a folder that exists.")
+    if out:
+        check_new(out)
     # Once pygame has drawn a frame, it would take SIGTERM for a click on a window's close button.
     os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
     module = script_of(run, script)
@@ -157,7 +138,7 @@ def main(
             frames = _play(module, player, env, episodes, sample)
             frames = _shown(frames, fps) if live else frames
             if out:
-                _write(frames, fps, out)
+                write_new(out, lambda file: _WRITERS[out.suffix.lower()](frames, fps, file))
             else:
                 for _ in frames:
                     pass

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ppolab.chart import Line, draw_lines
 from ppolab.record import Record
 from ppolab.scripts import optional
 from ppolab.summaries import RETURN, thinned
@@ -32,7 +33,7 @@ def _panels(tags: list[str]) -> dict[str, dict[str, str]]:
     return {title: lines for title, lines in there.items() if lines or title == "return"}
 
 
-def draw(run: Record, title: str, path: Path) -> None:
+def draw(run: Record, title: str, path: Path, baseline: float | None = None) -> None:
     matplotlib = optional("matplotlib", "the picture")
     panels = _panels(list(run.curves))
     columns = min(len(panels), 3)
@@ -47,11 +48,11 @@ def draw(run: Record, title: str, path: Path) -> None:
             axes = figure.add_subplot(rows, columns, i, xlabel="steps", xlim=(0, run.steps or 1))
             axes.set_title(textwrap.fill(one_line(name), 36, max_lines=3))
             axes.ticklabel_format(axis="x", scilimits=(0, 0))
+            own: list[Line] = []
             for label, tag in lines.items():
                 steps, values = np.array(thinned(run.curves[tag], run.steps, 100)).T
-                axes.plot(steps, values, ".-" if len(steps) < 30 else "-", label=label)
-            if name == "explained variance":  # One very bad value would hide the rest.
-                axes.set_ylim(-1, 1.05)
-            if len(lines) > 1:
+                style = ".-" if len(steps) < 30 else "-"
+                own.append(Line(steps, values[None], label, f"C{len(own)}", style))
+            if len(draw_lines(axes, own, baseline if name.endswith("return") else None)) > 1:
                 axes.legend(frameon=False, fontsize="small", ncols=1 + len(lines) // 6)
         figure.savefig(path, dpi=80)

@@ -122,5 +122,5 @@ class Record:
             self.result["settings"].keys() if self._own_script() else self.settings.keys() - RETIRED
         )
         chosen = {k: x for k, x in self.settings.items() if k in taken and x != then.get(k, ...)}
-        typed = {name: x for name, x in (chosen | changes).items() if x not in (None, {})}
+        typed = {name: x for name, x in (chosen | changes).items() if x not in (None, {}, [])}
         return one_line(shlex.join([*self.launcher(), *flags(typed)]))

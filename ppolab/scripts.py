@@ -11,7 +11,15 @@ from typing import Any
 from ppolab.text import home, one_line
 
 ROOT = Path(__file__).parent.parent  # A clone, or the folder that pip installed the scripts into.
-SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_atari", "ppo_b_mujoco", "dice_ppo", "dice_sac"
+SCRIPTS = (
+    "ppo_discrete",
+    "ppo_continuous",
+    "ppo_general",
+    "ppo_b_atari",
+    "ppo_b_mujoco",
+    "dice_ppo",
+    "dice_sac",
+)
 
 
 def locate(script: str) -> Path:
@@ -35,7 +43,7 @@ def import_script(path: Path) -> Any:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     if not all(hasattr(sys.modules.get(name), x) for x in ("SCRIPT", "Run", "main")):
-        sys.exit(f"error: {path} is not one of the six scripts, or a whole copy of one.")
+        sys.exit(f"error: {path} is not one of our scripts, or a whole copy of one.")
     if not hasattr(sys.modules[name], "play"):
         sys.exit(f"error: {path} is older than this ppolab. Run it by itself, with its own flags.")
     return sys.modules[name]
@@ -106,6 +114,8 @@ def flags(settings: dict[str, Any]) -> list[str]:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif isinstance(value, dict):
             words += [f"--{flag}", *(f"{key}={x!r}" for key, x in value.items())]
+        elif isinstance(value, list | tuple):
+            words += [f"--{flag}", *map(str, value)] if value else []
         else:
             words += [f"--{flag}", str(value)]
     return words

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ppolab.advice import findings
+from ppolab.advice import checked, findings
+from ppolab.measure import Measure
 from ppolab.picture import draw
 from ppolab.record import Record
 from ppolab.scripts import ROOT, flags, own_command, run_folder
 from ppolab.summaries import RETURN, read_json
 from ppolab.text import number, one_line
+from ppolab.verdicts import better_side
 
 
 def _scores(run: Record) -> list[str]:
@@ -40,13 +42,31 @@ def _advice(run: Record) -> list[str]:
         return ["Cannot tell more: the curves end long before the run does. Its log is damaged."]
     found = findings(run)
     warnings = [x for x in found if x.sure]
-    lines = [f"Warning: {x.text}" for x in warnings] or ["Nothing in the curves looks wrong."]
+    lines = [f"Warning: {x.text}" for x in warnings]
     if warnings:
         return [*lines, "Try next:", f"  {run.command(warnings[0].changes)}"]
+    lines.append(f"No fault shows in what was checked: {', '.join(checked(run))}.")
     for doubt in found:
         lines.append(f"Cannot tell: {doubt.text}")
         lines += [f"  {run.command(doubt.changes)}"] if doubt.changes else []
     return list(dict.fromkeys(lines))
+
+
+def _against(run: Record, baseline: float | None) -> str:
+    if baseline is None:
+        advice = "Give that of a simple rule of your own to --baseline."
+        return f"Only a baseline can tell whether the score is good. {advice}"
+    end, late = run.score().value, run.values(RETURN, 0.9, 1)
+    if np.isnan(end):
+        return f"There is no score yet to set against the baseline of {number(baseline)}."
+    outcome = "beats" if end > baseline else "does not beat"
+    text = f"At {number(end)}, the run {outcome} the baseline of {number(baseline)}"
+    if len(late) < 2 or not better_side(late - late.mean() + end, np.full(2, baseline)):
+        text += ", but the two are too close to tell"
+    if end <= baseline:  # The run's score includes the noise that it explores with.
+        evaluate = one_line(shlex.join([*run.launcher(), "--evaluate", str(run.folder)]))
+        return f"{text}. Without its noise, the agent may do better:\n  {evaluate}"
+    return f"{text}."
 
 
 def _resume(run: Record) -> str:
@@ -65,12 +85,14 @@ def _resume(run: Record) -> str:
     return own_command("train", str(script), *given, "--", *words)
 
 
-def main(run: Path, /) -> None:
+def main(run: Path, /, baseline: float | None = None) -> None:
     """Write RUN/curves.png, and say what the curves show and what to try next.
 
     Args:
         run: The folder of a run, which may still be training.
+        baseline: A return to beat, such as that of your own simple rule.
     """
+    Measure(baseline=baseline)  # It checks the number.
     record = Record(run_folder(run))
     if isinstance(score := record.result.get("test_return"), float):
         print(
@@ -81,12 +103,12 @@ def main(run: Path, /) -> None:
     state = "finished" if record.finished else "so far" if record.live else "stopped early"
     task = f"{record.result.get('file') or record.script} on {record.settings['env_id']}"
     title = one_line(f"{task}: {record.steps:,} steps, {state}")
-    print(f"{title}.", *_scores(record), *_advice(record), sep="\n")
+    print(f"{title}.", *_scores(record), *_advice(record), _against(record, baseline), sep="\n")
     if not (record.finished or record.live):
         print(f"To go on with it:\n  {_resume(record)}")
     if record.curves:
         try:
-            draw(record, title, path := record.folder / "curves.png")
+            draw(record, title, path := record.folder / "curves.png", baseline)
         except OSError as error:
             sys.exit(f"error: cannot write the picture: {error}")
         print(f"Wrote {one_line(str(path))}.")

@@ -3,7 +3,7 @@
 import importlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "workers"
 # Settings that older runs hold, and today's scripts lack.
 RETIRED = {"constant_var", "workers"}
 RETURN = "charts/episodic_return"
-TAGS = RETURN, "losses/kl", "losses/entropy", "losses/ratio", "losses/gradient_cosine"
 POINTS = 40
 _STEP_BY_BUDGET = "ppo_continuous", "ppo_b_mujoco", "dice_ppo", "ppo_general"
 
@@ -80,12 +79,28 @@ def thinned(curve: np.ndarray, steps: int, points: int = POINTS) -> list[list[An
     ]
 
 
-def summarise(run_dir: Path) -> dict[str, Any]:
-    """Each curve is the mean within 40 equal stretches of the run, as [last step, mean] pairs."""
+def _last_tenth(curves: dict[str, np.ndarray], tag: str, steps: int) -> float:
+    """A curve's mean in the last tenth of the steps, or NaN if it has no point there."""
+    at, values = curves[tag].T
+    weights = np.ones(len(at))
+    if tag.startswith("info/") and {RETURN, "charts/SPS"} <= curves.keys():
+        # Such a point is the mean over the episodes of one update, and so counts as all of them.
+        updates = curves["charts/SPS"][:, 0]
+        counts = np.bincount(updates.searchsorted(curves[RETURN][:, 0]), minlength=len(updates) + 1)
+        weights = counts[updates.searchsorted(at)].clip(min=1)
+    late = (at > 0.9 * steps) & (at <= steps)
+    return float(np.average(values[late], weights=weights[late])) if late.any() else math.nan
+
+
+def summarise(run_dir: Path, tags: Collection[str] | None = None) -> dict[str, Any]:
+    """The result, with all curves or those of `tags`, each as 40 [last step, mean] pairs."""
     summary = json.loads((run_dir / "result.json").read_text("utf-8-sig"))
     summary.pop("run_dir", None)
     curves, steps = read_curves(run_dir), summary["steps"]
-    summary["curves"] = {tag: thinned(curves[tag], steps) for tag in TAGS if tag in curves}
+    curves = {tag: x for tag, x in curves.items() if tags is None or tag in tags}
+    summary["curves"] = {tag: thinned(x, steps) for tag, x in curves.items()}
+    if tags is None:
+        summary["last_tenth"] = {tag: _last_tenth(curves, tag, steps) for tag in curves}
     if summary["curves"].get(RETURN):
         at, returns = curves[RETURN].T
         summary["reward_20"] = float(returns[at <= steps][-20:].mean())

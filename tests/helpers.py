@@ -15,12 +15,13 @@ import ppo_b_atari
 import ppo_b_mujoco
 import ppo_continuous
 import ppo_discrete
+import ppo_general
 from tools.sync import family
 
 ROOT = Path(__file__).parent.parent
 PPO = [ppo_discrete, ppo_continuous, ppo_b_mujoco]
 ON_POLICY = [*PPO, dice_ppo]
-VECTOR = [*ON_POLICY, dice_sac]  # All that take a user's own environment.
+VECTOR = [*ON_POLICY, dice_sac, ppo_general]  # All that take a user's own environment.
 ALL = [*VECTOR, ppo_b_atari]
 BOX = [ppo_continuous, ppo_b_mujoco, dice_ppo, dice_sac]
 DICE = [dice_ppo, dice_sac]

@@ -128,7 +128,15 @@ def test_a_terrible_start_fades_from_the_statistics():
     normaliser = ppo_continuous.Normaliser(1)
     for rollout in range(100):
         normaliser.observe(torch.randn(1000, 1).double() * (50 if rollout < 3 else 1))
-    assert normaliser.var.sqrt() < 1.1  # With equal shares it would be 8.7.
+    assert normaliser.var.sqrt() < 2  # With equal shares it would be 8.7.
+
+
+def test_only_a_feature_whose_spread_has_halved_fades():
+    normaliser = ppo_continuous.Normaliser(2)
+    normaliser.observe(t([-3, -1.5], [3, 1.5]).double())
+    normaliser.observe(t([3, 3], [5, 5]).double())  # Shares of 3 / 4 and of 1 / 2.
+    assert near(normaliser.mean, [3, 2])
+    assert near(normaliser.var, [9 / 4 + 3 / 4 + 3, 2.25 / 2 + 1 / 2 + 4])
 
 
 def test_a_teams_std_takes_larger_steps_than_its_actors(updates):

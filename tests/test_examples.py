@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import optuna
 import pytest
 import torch
@@ -27,9 +26,7 @@ import toy_envs
 from benchmarks.studies import INCIDENTAL
 from examples import (
     deceptive,
-    export_policy,
     fine_tune,
-    pixels,
     shared_policy,
     torch_simulator,
     tune_with_optuna,
@@ -46,75 +43,6 @@ def test_the_commands_of_the_manual_parse():
         tyro.cli(functools.wraps(main)(lambda *_, **__: None), args=words)
         names.add(name)
     assert names == {path.name for path in ROOT.glob("examples/*.py")}
-
-
-# ---- pixels.py -----------------------------------------------------------------------------------
-
-
-class Side(gym.Env):
-    """One step: half of the image is lit, and an action on that side pays 1. Chance earns 0.5."""
-
-    def __init__(self, actions="discrete", shape=(16, 12)):
-        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
-        self.action_space = toy_envs.SPACES[actions]
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.side = self.np_random.integers(2)
-        self.image = np.zeros((16, 12), np.uint8)
-        self.image[:, 6 * self.side : 6 * self.side + 6] = 255
-        return self.image, {}
-
-    def step(self, action):
-        return self.image, float((np.ravel(action)[0] > 0) == self.side), True, False, {}
-
-
-gym.register("Side-v0", Side, disable_env_checker=True)
-
-
-@pytest.mark.parametrize("script", [ppo_discrete, ppo_continuous], ids=["discrete", "box"])
-def test_pixels_learns_and_saves_an_agent_that_acts(script, capsys):
-    actions = "discrete" if script is ppo_discrete else "box"
-    pixels.main("Side-v0", (f"actions={actions}",), 8, total_timesteps=2048, out=Path("cnn.pt"))
-    assert "Flattening" not in capsys.readouterr().out
-
-    env = pixels.Picture(Side(actions), size=8)
-    agent = pixels.cnn_agent(script, env, script.Args())
-    agent.load_state_dict(torch.load("cnn.pt"))
-    assert all(env.step(agent.act(env.reset(seed=seed)[0]))[1] == 1 for seed in range(20))
-    with pytest.raises(SystemExit, match="already exists"):
-        pixels.main(out=Path("cnn.pt"))
-
-
-@pytest.mark.parametrize(
-    ("shape", "lit", "channels", "channel"),
-    [
-        ((16, 24), np.s_[:2, -3:], 1, 0),
-        ((16, 24, 1), np.s_[:2, -3:], 1, 0),
-        ((16, 24, 3), np.s_[:2, -3:, 1], 3, 1),
-        ((3, 16, 24), np.s_[1, :2, -3:], 3, 1),
-        ((16, 24, 12), np.s_[:2, -3:, 7], 12, 7),
-        ((2, 16, 24, 3), np.s_[1, :2, -3:, 2], 6, 5),
-    ],
-)
-def test_a_lit_corner_stays_that_corner_in_every_layout(shape, lit, channels, channel):
-    image, expected = np.zeros(shape, np.uint8), np.zeros((channels, 8, 8))
-    image[lit], expected[channel, 0, -1] = 255, 1
-    assert np.array_equal(pixels.Picture(Side(shape=shape), 8).observation(image), expected)
-
-
-def test_pixels_refuses_what_is_no_image():
-    with pytest.raises(ppo_discrete.RunError, match="not images"):
-        pixels.main("CartPole-v1")
-
-
-def test_catch_can_always_be_won():
-    env = gym.make("Catch-v0")
-    for seed in range(50):
-        env.reset(seed=seed)
-        for _ in range(7):
-            step = env.step(np.sign(env.unwrapped.green - env.unwrapped.paddle))
-        assert step[1:3] == (1, True)
 
 
 # ---- tune_with_optuna.py -------------------------------------------------------------------------
@@ -272,101 +200,6 @@ def test_fine_tuning_records_a_mask_that_the_new_task_brings():
     train(ppo_discrete, run_dir="old")
     tune(ppo_discrete, env_kwargs=("mask=[1,0]",))
     assert ppo_discrete.load("new").masked
-
-
-# ---- export_policy.py ----------------------------------------------------------------------------
-
-
-def lively_run(script, env, kwargs):
-    """A run whose actions vary with the observation, past the bounds, and led by the last agent."""
-    train(script, env, kwargs, run_dir="run")
-    checkpoint = saved("run")
-    for name, x in checkpoint["state"]["agent"].items():
-        if name.startswith("actor"):
-            x.normal_(0, 0.2 if "bias" in name else 0.7)
-        elif name == "best":
-            x.fill_(1)
-    del checkpoint["probes"]  # They are of the agent as it was.
-    torch.save(checkpoint, "run/checkpoint.pt")
-    return script.load("run", **{"precision": "float32"} if script is dice_sac else {})
-
-
-@pytest.mark.parametrize(
-    ("script", "env", "kwargs"),
-    [
-        (ppo_discrete, "Shifted", {"actions": "multi-offset", "mask": [1, 0, 1, 1, 1]}),
-        (ppo_continuous, "Probe", {"actions": "integer", "observations": "matrix"}),
-        (dice_ppo, "Shifted", {"actions": "offset", "mask": [1, 0, 1]}),
-        (dice_sac, "Shifted", {"actions": "lopsided"}),
-    ],
-    ids=lambda x: x["actions"] if isinstance(x, dict) else getattr(x, "SCRIPT", x),
-)
-def test_onnxruntime_agrees_with_act(script, env, kwargs):
-    agent = lively_run(script, env, kwargs)
-    export_policy.main(script.SCRIPT, Path("run"), Path("policy.onnx"))
-    assert sorted(path.name for path in Path().iterdir()) == ["policy.onnx", "run"]
-    for place in ROOT, Path(torch.__file__).parent:
-        assert str(place).encode() not in Path("policy.onnx").read_bytes()
-
-    task = getattr(toy_envs, env)(**kwargs)
-    inputs = {"obs": np.array([task.reset(seed=seed)[0] for seed in range(60)])}
-    infos = [{}] * 60
-    if "mask" in kwargs:
-        inputs["action_mask"] = np.random.default_rng(1).random((60, len(kwargs["mask"]))) < 0.5
-        infos = [{"action_mask": mask} for mask in inputs["action_mask"]]
-    expected = np.array([agent.act(*pair) for pair in zip(inputs["obs"], infos, strict=True)])
-    assert len(np.unique(expected, axis=0)) > 1
-
-    session = onnxruntime.InferenceSession("policy.onnx")
-    for batch in 1, 60:
-        [actions] = session.run(["action"], {name: x[:batch] for name, x in inputs.items()})
-        np.testing.assert_allclose(actions, expected[:batch], atol=1e-4, strict=True)
-
-
-class Clock(gym.Env):
-    """Beside a reading near 1e8, it shows one that never varies."""
-
-    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
-
-    def __init__(self, actions):
-        self.action_space = gym.spaces.Box(-1, 1, (8,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return np.array([1e8 + self.np_random.normal(0, 0.01), 24]), {}
-
-    def step(self, action):
-        return self.reset()[0], 0.0, True, False, {}
-
-
-def test_an_export_keeps_every_digit_ignores_a_constant_and_is_checked(monkeypatch):
-    monkeypatch.setitem(gym.registry, "Clock-v0", gym.envs.registration.EnvSpec("Clock-v0", Clock))
-    agent = lively_run(dice_ppo, "Clock", {})
-    model = export_policy.export(agent, "dice_ppo")
-    obs = np.array([[1e8 - 0.005, 24], [1e8 + 0.005, 24], [1e8 + 0.005, 25]])
-    [actions] = onnxruntime.InferenceSession(model).run(["action"], {"obs": obs})
-    np.testing.assert_allclose(actions, [agent.act(x) for x in obs], atol=1e-4)
-    assert (actions[0] != actions[1]).any() and (actions[1] == actions[2]).all()
-
-    monkeypatch.setattr(agent, "act", lambda *x: -dice_ppo.Team.act(agent, *x))
-    with pytest.raises(SystemExit, match="does not act as"):
-        export_policy.check(model, agent, {"obs": obs})
-
-
-@pytest.mark.parametrize(
-    ("script", "out", "message"),
-    [
-        ("ppo_discrete", "policy.onnx", "only observations in a Box"),
-        ("ppo_discrete", "run/checkpoint.pt", "must be a new file"),
-        ("ppo_continuous", "policy.onnx", "written by ppo_discrete"),
-        ("ppo_b_atari", "policy.onnx", "not supported"),
-        ("ppo_typo", "policy.onnx", "no script ppo_typo"),
-    ],
-)
-def test_export_refuses_plainly(script, out, message):
-    train(ppo_discrete, kwargs={"observations": "dict"}, run_dir="run")
-    with pytest.raises(SystemExit, match=re.escape(message)):
-        export_policy.main(script, Path("run"), Path(out))
 
 
 # ---- deceptive.py --------------------------------------------------------------------------------

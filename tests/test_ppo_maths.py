@@ -184,13 +184,10 @@ def test_beta_adapts_after_each_rollout(script, target, beta):
 
 
 @having("Normaliser")
-def test_normaliser_weighs_later_rollouts_more_and_a_replay_evenly(script):
-    """Shares of 3 / (t + 2) leave the t-th rollout a weight in proportion to t (t + 1)."""
-    normaliser, samples = script.Normaliser(2), 1000 + 10 * torch.randn(4, 25, 2).double()
-    for rollout in samples:
-        normaliser.observe(rollout)
-    weights = [1, 1, 1, 1] if script.SCRIPT == "dice_sac" else [1, 3, 6, 10]
-    samples = samples.repeat_interleave(torch.tensor(weights), 0).flatten(0, 1)
+def test_normaliser_equals_the_statistics_of_all_its_samples(script):
+    normaliser, samples = script.Normaliser(2), 1000 + 10 * torch.randn(100, 2).double()
+    for chunk in samples.split([1, 30, 69]):
+        normaliser.observe(chunk)
     torch.testing.assert_close(normaliser.mean, samples.mean(0))
     torch.testing.assert_close(normaliser.var, samples.var(0, correction=0))
     assert near(normaliser(samples).std(0, correction=0), [1, 1])
@@ -208,7 +205,7 @@ def test_reward_scaler_restarts_its_return_with_each_episode(script):
     scaler = script.RewardScaler(script.Args(num_envs=1, gamma=0.5))
     scaler(rewards(torch.ones(2, 1), t(0, 0)))  # The return runs on into the next rollout.
     scaled = scaler(rewards(torch.ones(2, 1), t(1, 0)))
-    returns = np.array([1, 1.5] + [1.75, 1] * 3)  # The second rollout has a share of 3 / 4.
+    returns = np.array([1, 1.5, 1.75, 1])
     assert near(scaler.returns.mean, [returns.mean()])
     assert near(scaled, [1 / returns.std()] * 2)
 

@@ -18,7 +18,8 @@ import dice_ppo
 import dice_sac
 import ppo_continuous
 import ppo_discrete
-from helpers import ALL, ROOT, each, train
+import ppo_general
+from helpers import ALL, ROOT, each, tiny, train
 from ppolab import advice
 from ppolab import train as lab_train
 from ppolab.record import Record
@@ -84,10 +85,17 @@ WARNINGS = [
         {"norm_reward": False},
         {"norm_reward": True},
     ),
-    ("Steps jump the wall", {"losses/outside_barrier": 0.1}, {}, {"learning_rate": USUAL / 3}),
-    ("The agents are too far apart", {"losses/ratio": 3}, {}, {"learning_rate": USUAL / 3}),
-    ("The return fell", {RETURN: 100 * np.sin(3 * X) + NOISE}, {}, {"learning_rate": USUAL / 3}),
-    ("The return fell", {RETURN: NOISE - 100 * X}, {}, {"learning_rate": USUAL / 3}),
+    ("The critic is worse than a constant", {"losses/explained_variance": -2}, {}, LONGER),
+    ("The action is stuck", {"losses/action_spread": 0, "losses/action_at_bound": 1}, {}, LONGER),
+    ("The return is flat", {RETURN: NOISE}, {}, LONGER),
+    ("The return is still rising", {RETURN: -1e6 * (X < 0.1) - 200 + 100 * X + NOISE}, {}, LONGER),
+    ("The return fell", {RETURN: 100 * np.sin(3 * X) + NOISE}, {}, LONGER),
+    (
+        "The return fell",
+        {RETURN: NOISE - 100 * X},
+        {"learning_rate": 0.003},
+        {"learning_rate": 0.001},
+    ),
     ("The return is still rising", {RETURN: 100 * X + NOISE}, {}, LONGER),
 ]
 
@@ -111,10 +119,8 @@ def test_a_fault_is_named_first_and_its_command_mends_it(sign, curves, settings,
         ({}, None),
         ({LENGTH: 5000}, "Too short a horizon"),
         ({RETURN: [None] * 95 + [1, 2, 3, 4, 5], "losses/entropy": 1}, "Too few episodes"),
-        ({RETURN: NOISE}, "The return is flat"),
-        ({RETURN: NOISE, "losses/entropy": 1}, "Noise has not fallen"),
-        ({RETURN: NOISE, "losses/entropy": np.exp(-30 * X)}, "Exploration ended early"),
-        ({RETURN: NOISE, "losses/explained_variance": 0}, "The critic cannot predict"),
+        ({"losses/action_spread": 0.5, "losses/action_at_bound": 1}, "The action is stuck"),
+        ({RETURN: np.minimum(1000 * X, 500), "losses/explained_variance": -5}, None),
     ],
 )
 def test_where_the_curves_cannot_tell_there_is_no_warning(curves, sign, ppolab):
@@ -122,6 +128,43 @@ def test_where_the_curves_cannot_tell_there_is_no_warning(curves, sign, ppolab):
     assert [x.sign for x in found[:1]] == [sign] * bool(sign)
     said = ppolab("show", "run")[1]
     assert "Warning" not in said and ("Cannot tell" in said) == bool(sign)
+    assert (
+        "the critic" in said and "--baseline" in said
+    )  # It says what it could and could not check.
+
+
+@pytest.mark.parametrize("name", ["ppo_continuous", "ppo_b_mujoco", "dice_ppo"])
+def test_real_runs_after_a_terrible_start_get_a_warning_and_a_plot_of_their_end(
+    name, ppolab, figures
+):
+    """f49d4e3 made these on Inventory, where they begin below -3 million and end below -120,000."""
+    shutil.copytree(ROOT / "tests/fixtures/bad-start" / name, "run")
+    said = ppolab("show", "run", "--baseline", -40900)[1]
+    assert "Warning" in said and "--total-timesteps 400000" in said and "does not beat" in said
+    assert figures[0].axes[0].get_ylim()[0] > -600_000
+    for axes in figures[0].axes:
+        low, high = axes.get_ylim()
+        assert all(low <= y <= high for line in axes.lines for y in line.get_ydata())
+
+
+@pytest.mark.parametrize(
+    ("baseline", "outcome"), [(90, "beats the baseline of 90.0."), (100, "too close")]
+)
+def test_the_baseline_is_judged(baseline, outcome, ppolab):
+    made_up()
+    assert outcome in ppolab("show", "run", "--baseline", baseline)[1]
+
+
+@each([ppo_discrete, ppo_continuous, dice_ppo, ppo_general])
+def test_the_scripts_log_a_stuck_action(script):
+    args = script.Args(**tiny(script, learning_rate=1e-9))
+    agent = script.Agent(script.make_env(args), args)
+    free = next(script.learn(agent, script.make_envs(agent, args), args)).losses
+    [*_, bias] = agent.actor.parameters()
+    bias.data.view(-1)[:: 2 if script is ppo_discrete else 1] = -5
+    stuck = next(script.learn(agent, script.make_envs(agent, args), args)).losses
+    assert stuck["action_spread"] == 0 < free["action_spread"]
+    assert script is ppo_discrete or free["action_at_bound"] < 0.1 < 1 == stuck["action_at_bound"]
 
 
 def test_an_older_runs_score_is_called_an_estimate_and_is_the_reports(ppolab):
@@ -215,14 +258,14 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
 
 
 def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
-    text = (ROOT / "ppo_discrete.py").read_text("utf-8").replace("= 0.997", "= 0.5")
+    text = (ROOT / "ppo_discrete.py").read_text("utf-8").replace("= 0.999", "= 0.5")
     Path("own").mkdir()
     Path("own/ppo_discrete.py").write_text(text, "utf-8")
     sizes = "--num-steps", 40, "--num-envs", 4, "--update-epochs", 1, "--run-dir", "run"
     said = ppolab("train", "own/ppo_discrete.py", "--test-every", 960, "--stop-at", 0, "--", *sizes)
     assert ".gif --script own/ppo_discrete.py" in said[1]
     said = ppolab("show", "run/checkpoint.pt")[1]
-    assert re.search(r"python run/script-\w+\.py .*--gamma 0.997", said)
+    assert re.search(r"python run/script-\w+\.py .*--gamma 0.999", said)
     assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 .*-- --resume run\n", said)
     said = ppolab("show", "run/best")[1]
     assert "tested best" in said and "--resume" not in said

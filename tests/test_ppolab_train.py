@@ -253,7 +253,7 @@ for words in {[*endings.values()]!r}:
     ("line", "message"),
     [
         ("typo.py", "there is no script typo.py"),
-        ("notes.txt", "not one of the six scripts"),
+        ("notes.txt", "not one of our scripts"),
         ("ppo_discrete.py --test-every 0", "1 or more"),
         ("ppo_discrete.py --episodes 1000001", "from 1 to a million"),
         ("ppo_discrete.py --stop-at nan", "a finite number"),

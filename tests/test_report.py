@@ -11,12 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 from scipy import stats
+from torch.utils.tensorboard import SummaryWriter
 
 import dice_ppo
 import ppo_discrete
 from helpers import ROOT, run_python, train
 from ppolab import report
 from ppolab.summaries import RETURN, find_summaries, summarise, write_summary
+from ppolab.tables import comparison_table
+from ppolab.text import number
+from ppolab.verdicts import interval
 
 SAVE = Figure.savefig
 
@@ -100,7 +104,7 @@ def test_the_score_is_the_runs_own_and_a_stand_in_is_marked(changes, cell):
 def test_report_and_show_agree_with_a_run_of_many_copies_whose_log_is_cut(script, ppolab):
     sizes = {"num_envs": 128, "num_steps": 16, "total_timesteps": 128 * 64}
     _, result = train(script, env_id="CartPole-v1", env_kwargs={}, run_dir="runs/a", **sizes)
-    own = report.number(result["reward_last_tenth"])
+    own = number(result["reward_last_tenth"])
     path = Path("runs/a/result.json")  # The other score must not pass for it by chance.
     path.write_text(json.dumps(result | {"reward_100": -1.0, "mean_reward_100": -1.0}))
     (log,) = Path("runs/a").glob("events.*")
@@ -112,7 +116,7 @@ def test_report_and_show_agree_with_a_run_of_many_copies_whose_log_is_cut(script
 
 def test_the_stored_agents_have_their_scores():
     results = [json.loads(x.read_text()) for x in ROOT.glob("agents/*/result.json")]
-    expected = sorted(report.number(x["reward_last_tenth"]) for x in results)
+    expected = sorted(number(x["reward_last_tenth"]) for x in results)
     assert expected and sorted(row[3] for row in rows(page(ROOT / "agents"))) == expected
 
 
@@ -128,7 +132,7 @@ def test_wins_and_interquartile_mean_worked_values():
     # Scaled, a has 0.6, 1, 0, 1 and b has 0, 0.2, 0.5, 0.5.
     # Each margin is here the plain mean's. For a, the tasks add 0.01 and 0.0625 to its variance,
     # with 1.31 degrees of freedom. For b only the first task varies: 12.706 * 0.05.
-    assert report.comparison_table(groups).splitlines()[-2:] == [
+    assert comparison_table(groups).splitlines()[-2:] == [
         "| a | 1 | 0 | 0.80 | -1.19 to 2.79 |",
         "| b | 0 | 1 | 0.35 | -0.29 to 0.99 |",
     ]
@@ -139,13 +143,9 @@ def test_a_team_is_ranked_by_the_last_tenth_and_by_all_its_agents():
         return {"reward_100": best, "reward_all": best, "reward_last_tenth": end} | more
 
     agents = [{"reward_all": 6, "episodes": 1}, {"reward_all": 2, "episodes": 3}]
-    table = report.comparison_table(
-        {"a": {"team": [run(6, 9, agents=agents)], "lone": [run(7, 8)]}}
-    )
+    table = comparison_table({"a": {"team": [run(6, 9, agents=agents)], "lone": [run(7, 8)]}})
     assert "| team | 1 | 0 | 1.00 |" in table
-    table = report.comparison_table(
-        {"a": {"team": [run(6, 1, agents=agents)], "lone": [run(4, 8)]}}
-    )
+    table = comparison_table({"a": {"team": [run(6, 1, agents=agents)], "lone": [run(4, 8)]}})
     assert "| lone | 1 | 1 | 1.00 |" in table  # The team's episodes average 3.
 
 
@@ -289,7 +289,7 @@ def test_users_text_stays_text(typed, cell, monkeypatch):
 def test_small_rewards_keep_their_digits():
     store("a", 1e-4)
     assert rows(page())[0][3:] == ["0.0001", "0.0001 (1)", "0.0001", "0.0001"]
-    assert [report.number(x) for x in (0, -0.01234, 3e-9)] == ["0.00", "-0.0123", "3e-09"]
+    assert [number(x) for x in (0, -0.01234, 3e-9)] == ["0.00", "-0.0123", "3e-09"]
 
 
 def test_files_are_utf_8_in_any_locale():
@@ -321,6 +321,62 @@ def test_the_interval_covers_what_it_says(tasks, seeds, noise):
         return 10 * (np.arange(tasks)[:, None] / 2 + np.linspace(1, 2, tasks)[:, None] * draws)
 
     truth = stats.trim_mean(scores(100_000), 0.25, axis=None)
-    bounds = [report.interval(list(scores(seeds))).split(" to ") for _ in range(400)]
+    bounds = [interval(list(scores(seeds))).split(" to ") for _ in range(400)]
     covered = np.mean([float(low) <= truth <= float(high) for low, high in bounds])
     assert (0.93 if noise == "normal" else 0.91) <= covered <= 0.99
+
+
+def costly(**options):
+    """Two methods of three seeds. The one with the higher return has the higher cost too."""
+    for seed in 1, 2, 3:
+        for gamma, cost in (0.5, 10), (0.9, 20):
+            own = {"last_tenth": {"info/cost": cost + seed}}
+            own["curves"] = {RETURN: [[100, cost]], "info/cost": [[50, 1e6], [100, cost + seed]]}
+            store(f"{gamma}-{seed}", 100 * gamma + seed, seed, {"gamma": gamma}, **own)
+    return page(metric="info/cost", **options)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_any_logged_number_can_judge_in_either_direction(lower):
+    text = costly(lower_is_better=lower, baseline=17)
+    assert [row[3] for row in rows(text)] == ["12.0", "22.0"]
+    winner, loser = ("0.5", "0.9") if lower else ("0.9", "0.5")
+    assert f"| ppo_discrete --gamma {winner} | 1 |" in text
+    assert f"--gamma {winner} beats it" in text and f"--gamma {loser} does not beat it" in text
+
+
+def test_a_baseline_within_the_seeds_interval_is_too_close_and_is_drawn(monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda x, *_, **__: figures.append(x))
+    assert "--gamma 0.5 is too close to tell" in costly(baseline=13)
+    [axes] = figures[0].axes
+    assert list(axes.lines[-1].get_ydata()) == [13, 13]
+
+
+def test_wrong_metrics_baselines_and_folders_get_a_line(ppolab):
+    costly()
+    before = Path("report/table.md").read_text()
+    assert (
+        "one of: charts/episodic_return, info/cost"
+        in ppolab("report", "runs", "--metric", "cost")[1]
+    )
+    assert "finite" in ppolab("report", "runs", "--baseline", "nan")[1]
+    store("other", 1, settings={"env_id": "Other-v0"})
+    assert "there are 2" in ppolab("report", "runs", "--baseline", "-4e4")[1]
+    assert Path("report/table.md").read_text() == before
+    Path("table.md").write_text("My notes")
+    assert "not from an earlier report" in ppolab("report", "runs", "--out", ".")[1]
+    assert Path("table.md").read_text() == "My notes"
+
+
+def test_an_info_number_counts_each_episode_once():
+    with SummaryWriter(
+        "run"
+    ) as writer:  # One success in one update, and three failures in the next.
+        for step, episodes, success in (95, 1, 1), (100, 3, 0):
+            for before in reversed(range(episodes)):
+                writer.add_scalar(RETURN, 0, step - before)
+            writer.add_scalar("info/is_success", success, step)
+            writer.add_scalar("charts/SPS", 1, step)
+    Path("run/result.json").write_text('{"steps": 100}')
+    assert summarise(Path("run"))["last_tenth"]["info/is_success"] == 0.25

@@ -167,9 +167,9 @@ def test_an_older_run_goes_on_without_the_masks_that_it_never_had(script, then):
 
 @each(VECTOR)
 def test_flattening_an_image_is_pointed_out(script, capsys):
-    for name, count in ("image", 1), ("matrix", 0):
+    for name, count in ("image", 1), ("camera", 1), ("matrix", 0):
         train(script, kwargs={"observations": name})
-        assert capsys.readouterr().out.count("examples/pixels.py") == count
+        assert capsys.readouterr().out.count("ppo_general.py") == count
 
 
 def test_action_masks_as_a_property_and_as_a_method_that_wants_more(monkeypatch):

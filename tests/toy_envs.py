@@ -48,6 +48,8 @@ SPACES = {
     "binary": MultiBinary((2, 2)),
     "dict": Dict(position=Box(-1, 1, (2,), np.float64), mode=Discrete(3)),
     "nested": Tuple((Dict(a=Discrete(2), b=Box(0, 1, (2, 2))), MultiBinary(3))),
+    "camera": Dict(view=Box(0, 255, (6, 6, 3), np.uint8), speed=Box(-1, 1, (1,))),
+    "mixed": Dict(gear=Discrete(3, start=1), pedals=Tuple((Box(0, 5, (2,)), MultiBinary(2)))),
     "one-of": OneOf((Box(0, 1, (2,)), Box(0, 1, (3,)))),
     "text": Text(4),
     "sequence": Sequence(Discrete(2)),
@@ -100,9 +102,10 @@ class Probe(gym.Env):
         return self.observe(), dict(self.info)
 
     def step(self, action):
-        assert self.action_space.contains(np.asarray(action)), action
-        assert np.isfinite(action).all()
-        received.append(np.array(action))
+        action = action if isinstance(action, dict | tuple) else np.array(action)
+        assert self.action_space.contains(action), action
+        assert np.isfinite(gym.spaces.flatten(self.action_space, action)).all()
+        received.append(action)
         self.steps += 1
         reward, ended, info = self.np_random.random(), self.steps == 5, dict(self.info)
         if self.awkward:  # An info whose values change type breaks gymnasium's gathering of them.
@@ -276,6 +279,40 @@ class Gated(gym.Env):
         return obs, reward, self.steps == 10, False, info
 
 
+class Everything(gym.Env):
+    """It needs all of ppo_general.py. Two steps: a picture, and then an action that must fit it.
+
+    The lit half of the first picture asks for gear 1 or 2, and `level` for the amount. Gear 0 is
+    masked. The right gear pays 1, and the amount's error costs. Only `secret` repeats the side.
+    """
+
+    def __init__(self, actions=None, shape=(6, 8, 3), length=2):
+        self.shape, self.length = tuple(shape), length
+        self.observation_space = Dict(
+            level=Box(0, 10, (1,)), secret=Discrete(2), view=Box(0, 255, self.shape, np.uint8)
+        )
+        self.action_space = Dict(amount=Box(0, 10, (1,)), gear=Discrete(3))
+        self.info = {"action_mask": {"amount": None, "gear": np.int8([0, 1, 1])}}
+
+    def observe(self):
+        view = np.zeros(self.shape, np.uint8)
+        np.array_split(view, 2, 1)[self.side][:] = 200 * (self.steps == 0)
+        return {"level": self.level.copy(), "secret": np.int64(self.side), "view": view}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.side = 0, int(self.np_random.integers(2))
+        self.level = np.float32([self.np_random.choice([2, 8])])
+        return self.observe(), self.info
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action["gear"] > 0, action
+        self.steps += 1
+        right, error = action["gear"] == 1 + self.side, abs(action["amount"] - self.level).item()
+        over = self.steps == self.length
+        return self.observe(), over * (right - error / 5), over, False, self.info
+
+
 class TwoPartError(Exception):
     def __init__(self, first, second):
         super().__init__(f"{first} {second}")
@@ -308,7 +345,7 @@ class Doomed(Counter):
 # These three keep the checker and the time limit of gym.make, as users' environments do.
 for env in Cue, Gated, Doomed:
     gym.register(f"{env.__name__}-v0", env, max_episode_steps=100)
-for env in Counter, Probe, Shifted, Careless, Faulty, Target:
+for env in Counter, Probe, Shifted, Careless, Faulty, Target, Everything:
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 
 

@@ -11,7 +11,15 @@ from pathlib import Path
 
 import tyro
 
-SCRIPTS = "ppo_discrete", "ppo_continuous", "ppo_b_mujoco", "ppo_b_atari", "dice_ppo", "dice_sac"
+SCRIPTS = (
+    "ppo_discrete",
+    "ppo_continuous",
+    "ppo_general",
+    "ppo_b_mujoco",
+    "ppo_b_atari",
+    "dice_ppo",
+    "dice_sac",
+)
 # Names that mean something else in every script.
 PER_SCRIPT = {
     "Args",
@@ -28,38 +36,40 @@ PER_SCRIPT = {
 # Names that only some scripts define in their own way. The others share one text, as do the
 # scripts that are joined by a plus.
 OWN = {
-    "Training": "ppo_discrete ppo_b_atari dice_ppo dice_sac",
-    "Rollout": "ppo_discrete ppo_b_atari dice_ppo",
+    "Training": "ppo_discrete ppo_b_atari dice_ppo dice_sac ppo_general",
+    "Rollout": "ppo_discrete ppo_b_atari dice_ppo ppo_general",
     "scale": "dice_ppo dice_sac",
-    "Batch": "ppo_discrete ppo_b_atari dice_ppo dice_sac",
-    "estimate": "ppo_discrete ppo_b_atari dice_ppo",
-    "update": "ppo_b_atari dice_ppo dice_sac",
+    "Batch": "ppo_discrete ppo_b_atari dice_ppo dice_sac ppo_general",
+    "estimate": "ppo_discrete ppo_b_atari dice_ppo ppo_general",
+    "update": "ppo_b_atari dice_ppo dice_sac ppo_general",
     "drift": "ppo_discrete",
-    "Agent": "ppo_discrete ppo_continuous ppo_b_mujoco ppo_b_atari",
+    "Agent": "ppo_discrete ppo_continuous ppo_b_mujoco ppo_b_atari ppo_general",
     "Normaliser": "dice_sac",
     "Adam": "ppo_b_atari dice_ppo dice_sac",
-    "vectorise": "ppo_discrete+dice_ppo",
-    "SideBySide": "ppo_discrete+dice_ppo",
-    "FlatEnv": "ppo_discrete+dice_ppo dice_sac",
-    "Simulator": "ppo_discrete+dice_ppo ppo_b_atari dice_sac",
-    "flatten": "ppo_discrete+dice_ppo",
-    "AGENT_SETTINGS": "ppo_b_atari dice_sac",
+    "vectorise": "ppo_discrete+dice_ppo ppo_general",
+    "SideBySide": "ppo_discrete+dice_ppo+ppo_general",
+    "FlatEnv": "ppo_discrete+dice_ppo+ppo_general dice_sac",
+    "Simulator": "ppo_discrete+dice_ppo+ppo_general ppo_b_atari dice_sac",
+    "flatten": "ppo_discrete+dice_ppo+ppo_general",
+    "AGENT_SETTINGS": "ppo_b_atari dice_sac ppo_general",
     "check_settings": "ppo_b_atari dice_ppo dice_sac",
-    "OLDER_SETTINGS": "ppo_b_atari dice_sac",
+    "OLDER_SETTINGS": "ppo_b_atari dice_sac ppo_general",
     "FREE_SETTINGS": "ppo_b_atari",
     "train": "ppo_b_atari dice_sac",
     "make_agent": "ppo_continuous+ppo_b_mujoco ppo_b_atari dice_sac",
-    "acts_as_before": "ppo_discrete ppo_b_atari dice_ppo dice_sac",
-    "probe": "ppo_discrete+dice_ppo ppo_b_atari",
+    "acts_as_before": "ppo_discrete ppo_b_atari dice_ppo dice_sac ppo_general",
+    "probe": "ppo_discrete+dice_ppo ppo_b_atari ppo_general",
     "make_env": "ppo_discrete ppo_b_atari",
-    "Run": "ppo_discrete ppo_b_atari dice_ppo dice_sac",
-    "read_checkpoint": "ppo_b_atari dice_sac",
+    "Run": "ppo_discrete+ppo_general ppo_b_atari dice_ppo dice_sac",
+    "read_checkpoint": "ppo_b_atari+ppo_general dice_sac",
     "reopen": "ppo_b_atari",
-    "play": "ppo_discrete+dice_ppo ppo_b_atari",
+    "play": "ppo_discrete+dice_ppo ppo_b_atari ppo_general",
     "picture": "ppo_discrete ppo_b_atari",
     "run_command": "ppo_b_atari",
     "main": "ppo_b_atari",
     "BoxActions": "dice_sac",
+    "RewardScaler": "ppo_general",
+    "as_given": "ppo_general",
 }
 
 
