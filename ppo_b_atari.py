@@ -27,7 +27,7 @@ Shapes: T rollout steps, N games, B samples, M actions to choose from, C stacked
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -679,6 +679,7 @@ import shlex
 import sys
 import time
 import zipfile
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import chain
@@ -769,7 +770,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, Scoreboard()
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent, "scoreboard": self.scoreboard}

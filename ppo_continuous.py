@@ -32,9 +32,7 @@ import platform
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
@@ -784,7 +782,8 @@ class BoxActions:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
-    if "NormalizeObservation" in str(env):
+    inherited = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
+    if inherited or "NormalizeObservation" in str(env):
         print("NormalizeObservation's statistics are not saved with the agent.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
@@ -878,7 +877,9 @@ import re
 import shlex
 import time
 import zipfile
-from contextlib import ExitStack, closing
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from copy import deepcopy
 from dataclasses import replace
 from importlib.machinery import PathFinder
 
@@ -1000,7 +1001,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, Scoreboard()
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent, "scoreboard": self.scoreboard}

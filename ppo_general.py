@@ -34,13 +34,11 @@ import platform
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
@@ -442,10 +440,12 @@ class Agent(nn.Module):
         self.actor = mlp(self.actor_memory.outputs, width, outputs, "tanh", last_gain=0.01)
         # std = init_noise / sqrt(A), so that a body with more joints is shaken no harder.
         log_std = math.log(args.init_noise / math.sqrt(max(amounts, 1)))
-        self.log_std = nn.Parameter(log_std * torch.ones(amounts))
+        self.log_std: nn.Parameter = nn.Parameter(log_std * torch.ones(amounts))
         # LayerNorm helps to follow targets that move (arXiv 2402.18762).
-        self.critic = mlp(self.critic_memory.outputs, 2 * width, 1, "relu", layer_norm=True)
-        self.reset()
+        critic_inputs = self.critic_memory.outputs
+        self.critic: nn.Module = mlp(critic_inputs, 2 * width, 1, "relu", layer_norm=True)
+        self.state: Tensor = torch.zeros(self.actor_memory.size)  # MEMORY: what `act` carries.
+        self.fresh: bool = True
 
     @property
     def device(self) -> torch.device:
@@ -502,7 +502,7 @@ class Agent(nn.Module):
 
     def reset(self) -> None:
         """MEMORY: have `act` forget. Call this as each episode begins."""
-        self.fresh, self.state = True, self.blank_state(1)[0, 0]
+        self.fresh = True
 
     def blank_state(self, n: int) -> Tensor:
         return torch.zeros(n, 2, self.actor_memory.size, device=self.device)
@@ -514,7 +514,7 @@ class Agent(nn.Module):
         else:  # There are only pixels, but `learn` goes by this count.
             self.normaliser.count.add_(obs.shape[:2].numel())
         for eye, images in zip(self.eyes, self.layout.unpack(pixels.flatten(0, 1)), strict=True):
-            eye.observe(images)
+            cast(Eye, eye).observe(images)
 
 
 class Memory(nn.Module):
@@ -665,7 +665,8 @@ class Layout:
             require(key in keys, f"--critic-only {key}: the observation has no such part. {known}")
         require(not keys or {*keys} - {*critic_only}, "--critic-only leaves the actor nothing.")
         self.space, self.critic_only, self.images = space, critic_only, list[Picture]()
-        is_pixel, shown, self.dtype = [], [], np.dtype(np.uint8)
+        is_pixel, shown = [], []
+        self.dtype: Any = np.uint8  # Of the pixels.
         for path, part in leaves(space):
             name = "".join(f"[{key!r}]" for key in path)
             fixed = is_minigrid(part) or part.is_np_flattenable
@@ -677,7 +678,7 @@ class Layout:
             shown += [visible] * count_features(part)
             if stored:
                 self.images.append(Picture(stored, visible))
-                self.dtype = self.dtype if part.dtype in (np.uint8, bool) else np.dtype(np.float32)
+                self.dtype = self.dtype if part.dtype in (np.uint8, bool) else np.float32
         self.is_pixel, self.all_shown = np.array(is_pixel), np.array(shown)
         self.shown = self.all_shown[~self.is_pixel]  # (D,)
 
@@ -1217,7 +1218,8 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
 
 def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
     """The observations and the actions of one copy."""
-    if "NormalizeObservation" in str(env):
+    inherited = isinstance(env, gym.Env) and env.has_wrapper_attr("obs_rms")
+    if inherited or "NormalizeObservation" in str(env):
         print("NormalizeObservation's statistics are not saved with the agent.")
     if hasattr(env, "single_action_space"):
         return env.single_observation_space, env.single_action_space
@@ -1298,7 +1300,9 @@ import re
 import shlex
 import time
 import zipfile
-from contextlib import ExitStack, closing
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from copy import deepcopy
 from dataclasses import replace
 from importlib.machinery import PathFinder
 
@@ -1422,7 +1426,7 @@ class Run(ExitStack):
         self.settings = tree_map_only(np.generic, np.generic.item, vars(args) | {"run_dir": None})
         leaves = tree_leaves(self.settings, lambda x: type(x) not in (dict, list, tuple))
         plain = {*map(type, leaves)} <= {bool, int, float, str, type(None)}
-        require(plain, "a checkpoint cannot hold these settings. Use numbers, text and lists.")
+        require(plain, "a checkpoint cannot hold these env_kwargs. Use numbers, text and lists.")
         self.args, self.agent, self.scoreboard = args, agent, Scoreboard()
         self.parts = {name: x for name, x in vars(training).items() if hasattr(x, "state_dict")}
         self.parts |= {"agent": agent, "scoreboard": self.scoreboard}

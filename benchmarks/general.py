@@ -44,8 +44,8 @@ _PRIVILEGED = "--critic-only critic"
 CASES = [
     Case("BlindCartPole", 100_000, "--memory"),
     Case("BlindPendulum", 100_000, "--memory"),
-    Case("Cue", 100_000, "--memory", 200),
-    Case("ContinuousCue", 100_000, "--memory", 200),
+    Case("Recall", 100_000, "--memory", 200),
+    Case("ContinuousRecall", 100_000, "--memory", 200),
     Case("Catch", 30_720, "", 200),
     Case("Catch", 30_720, SB3, 200),
     Case("MiniBreakout", 51_200, "", 100),

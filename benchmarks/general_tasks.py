@@ -17,7 +17,7 @@ def _only(env_id: str, kept: list[int]) -> gym.Env:
     return gym.wrappers.TransformObservation(env, lambda obs: obs[kept], space)
 
 
-class Cue(gym.Env):
+class Recall(gym.Env):
     """A sign shows for one step, and is asked for `delay` steps later. Right pays 1, so chance 0.5.
 
     Three to five steps pass before it shows. The observation is the sign, whether it is asked for,
@@ -131,13 +131,19 @@ def _breakout() -> gym.Env:
     return BaseEnv("breakout", use_minimal_action_set=True)
 
 
-gym.register("BlindCartPole-v0", lambda: _only("CartPole-v1", [0, 2]))
-gym.register("BlindPendulum-v0", lambda: _only("Pendulum-v1", [0, 1]))
-gym.register("Cue-v0", Cue)
-gym.register("ContinuousCue-v0", Cue, kwargs={"continuous": True})
-gym.register("Catch-v0", Catch)
-gym.register("MiniBreakout-v0", _breakout, max_episode_steps=2000)
-gym.register("Carriers-v0", Carriers, max_episode_steps=120)
-gym.register("Windfall-v0", Windfall, max_episode_steps=50)
-gym.register("HiddenWindfall-v0", Windfall, max_episode_steps=50, kwargs={"hidden": True})
-gym.register("NoWindfall-v0", Windfall, max_episode_steps=50, kwargs={"size": 0})
+gym.register(
+    "BlindCartPole-v0", f"{__name__}:_only", kwargs={"env_id": "CartPole-v1", "kept": [0, 2]}
+)
+gym.register(
+    "BlindPendulum-v0", f"{__name__}:_only", kwargs={"env_id": "Pendulum-v1", "kept": [0, 1]}
+)
+gym.register("Recall-v0", f"{__name__}:Recall")
+gym.register("ContinuousRecall-v0", f"{__name__}:Recall", kwargs={"continuous": True})
+gym.register("Catch-v0", f"{__name__}:Catch")
+gym.register("MiniBreakout-v0", f"{__name__}:_breakout", max_episode_steps=2000)
+gym.register("Carriers-v0", f"{__name__}:Carriers", max_episode_steps=120)
+gym.register("Windfall-v0", f"{__name__}:Windfall", max_episode_steps=50)
+gym.register(
+    "HiddenWindfall-v0", f"{__name__}:Windfall", max_episode_steps=50, kwargs={"hidden": True}
+)
+gym.register("NoWindfall-v0", f"{__name__}:Windfall", max_episode_steps=50, kwargs={"size": 0})

@@ -14,6 +14,8 @@ from gymnasium.vector.utils import batch_space
 
 from ppolab.workers import Workers
 
+_MODULES = {"SB3": "stable_baselines3", "SBX": "sbx", "RecurrentPPO": "sb3_contrib"}
+
 
 def peer_envs(settings: dict[str, Any]) -> Any:
     """The peers' usual environments, normalised where ours are."""
@@ -27,14 +29,17 @@ def peer_envs(settings: dict[str, Any]) -> Any:
     processes = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
     options: dict[str, Any] = processes if settings.get("async_envs") else {}
     envs = make_vec_env(env_id, num_envs, **options)
-    return VecNormalize(envs) if settings.get("norm_obs") else envs
+    parts = getattr(envs.observation_space, "spaces", {})
+    vectors = [key for key, part in parts.items() if len(part.shape) == 1] or None  # Not images.
+    return VecNormalize(envs, norm_obs_keys=vectors) if settings.get("norm_obs") else envs
 
 
 def time_peer(peer: str, settings: dict[str, Any]) -> dict[str, float]:
     import torch
 
-    common = {"env": peer_envs(settings), "seed": 1, "device": "cpu"}  # Forked before JAX starts.
-    library = importlib.import_module({"SB3": "stable_baselines3", "SBX": "sbx"}[peer])
+    # The environments are forked before JAX starts.
+    common: dict[str, Any] = {"env": peer_envs(settings), "seed": 1, "device": "cpu"}
+    library = importlib.import_module(_MODULES[peer])
     torch.set_num_threads(settings["threads"])
     layers = {"net_arch": [settings["hidden_size"]] * 2} if "hidden_size" in settings else {}
     if "learning_starts" in settings:
@@ -43,8 +48,13 @@ def time_peer(peer: str, settings: dict[str, Any]) -> dict[str, float]:
         model = library.SAC("MlpPolicy", **common, **sizes, policy_kwargs=layers)
     else:
         first = settings["num_envs"] * settings["num_steps"]
-        model = library.PPO(
-            "MlpPolicy" if layers else "CnnPolicy",
+        policy = "MlpPolicy" if layers else "CnnPolicy"
+        if hasattr(common["env"].observation_space, "spaces"):
+            policy = "MultiInputPolicy"
+        if peer == "RecurrentPPO":
+            policy, layers = "MlpLstmPolicy", layers | {"lstm_hidden_size": settings["hidden_size"]}
+        model = getattr(library, peer if peer == "RecurrentPPO" else "PPO")(
+            policy,
             **common,
             n_steps=settings["num_steps"],
             n_epochs=settings["update_epochs"],
@@ -87,5 +97,5 @@ def time_environments(script_name: str, settings: dict[str, Any]) -> dict[str, f
 
 if __name__ == "__main__":
     name, text = sys.argv[1:]
-    timer = time_peer if name in ("SB3", "SBX") else time_environments
+    timer = time_peer if name in _MODULES else time_environments
     print(json.dumps(timer(name, json.loads(text))))

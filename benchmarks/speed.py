@@ -43,6 +43,7 @@ def ppo(num_envs: int, num_steps: int, epochs: int, minibatches: int) -> dict[st
 
 
 _PEERS = {"SB3": "stable_baselines3", "SBX": "sbx", "rsl_rl": "rsl_rl"}  # With their modules.
+_PEERS |= {"RecurrentPPO": "sb3_contrib"}
 SB3, SBX = Contender("SB3", "SB3"), Contender("SBX", "SBX")
 MLP = {"threads": 1, "hidden_size": 64, "norm_obs": True}
 ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantages once a rollout.
@@ -52,6 +53,8 @@ PLAIN = {"max_kl": 0.0, "bound_coef": 0.0, "norm_critic": False, "noise_memory":
 _PLAIN_B = {name: x for name, x in PLAIN.items() if name != "noise_memory"}
 _PLAIN_DISCRETE = {"norm_critic": False}
 _PLAIN_TEAM = {"bound_coef": 0.0, "norm_critic": False}
+_PLAIN_GENERAL = EAGER | {"max_kl": 0.0}
+_GENERAL = "benchmarks.general_tasks"
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
 SLOW_CHEETAH = {"env_id": "HalfCheetah-v5", "env_kwargs": {"frame_skip": 250}}  # 50 x the physics.
 MORE_ENVS = {"num_envs": 160, "num_minibatches": 40, "total_timesteps": 5 * 10240}
@@ -112,6 +115,29 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             Contender(
                 "the same, 40 minibatches", "ppo_continuous", _TEN_TIMES | {"num_minibatches": 40}
             ),
+        ],
+    ),
+    "memory": (
+        MLP
+        | ppo(16, 64, 10, 4)
+        | {"env_id": f"{_GENERAL}:BlindCartPole-v0", "total_timesteps": 5120},
+        [
+            Contender("RecurrentPPO", "RecurrentPPO"),
+            Contender("ppo_general --memory", "ppo_general", _PLAIN_GENERAL | {"memory": True}),
+        ],
+    ),
+    "images": (
+        MLP | ppo(16, 64, 10, 4) | {"env_id": f"{_GENERAL}:Catch-v0", "total_timesteps": 4096},
+        [SB3, Contender("ppo_general", "ppo_general", _PLAIN_GENERAL)],
+    ),
+    "larger-memory": (
+        MLP
+        | ppo(16, 64, 2, 4)
+        | _PLAIN_GENERAL
+        | {"env_id": f"{_GENERAL}:Catch-v0", "memory": True},
+        [
+            Contender(f"{n} steps", "ppo_general", {"num_steps": n, "total_timesteps": 32 * n})
+            for n in (64, 256, 1024)
         ],
     ),
     "pong": (

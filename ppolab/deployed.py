@@ -64,7 +64,8 @@ class Deployed(nn.Module):
         self.mask_parts = [x for x in self.seen if looks_in_obs and x.keys[:1] == ("action_mask",)]
         self.mask = self.memory = None
         if masks and agent.masked and not self.mask_parts:
-            flags = spaces.Box(0, 1, (sum(map(_count, self.choices.values())),), np.bool_)
+            dtype: Any = np.bool_
+            flags = spaces.Box(0, 1, (sum(map(_count, self.choices.values())),), dtype)
             self.mask = self._port(["action_mask"], (), flags)
         self.outputs = [self._port(["action", *k], k, x.space) for k, x in self.actions.items()]
         if getattr(agent.args, "memory", False):

@@ -113,8 +113,9 @@ def test_what_cannot_work_is_refused(script):
             learn(script, envs)
     with pytest.raises(script.RunError, match=r"num_envs is 2.* 6"):
         learn(script, counters(script, num_envs=6))
-    with pytest.raises(script.RunError, match="--num-steps"):
-        learn(script, counters(script), num_steps=1)
+    if hasattr(script.Args, "num_steps"):
+        with pytest.raises(script.RunError, match="--num-steps"):
+            learn(script, counters(script), num_steps=1)
     with pytest.raises(script.RunError, match="NaN or infinite observation"):
         learn(script, counters(script, give=lambda x: x + np.nan))
     with pytest.raises(script.RunError, match=r"\(2, 1\).*\(4, 1\)"):

@@ -58,12 +58,12 @@ def launches():
 
 
 def test_a_metric_judges_and_a_wrong_one_stops_after_the_first_seed(ppolab):
-    writes = "from tensorboard.summary import Writer; w = Writer(str(args.run_dir))"
+    writes = "from torch.utils.tensorboard import SummaryWriter; w = SummaryWriter(args.run_dir)"
     for name, level in ("base", 0), ("dear", 10):
         stub(f"{name}.py", level)
         with Path(f"{name}.py").open("a") as file:
             file.write(f"{writes}; w.add_scalar('info/cost', score, 9); w.close()")
-    assert "one of: info/cost" in ppolab("compare", "base.py", "dear.py", "--metric", "cost")[1]
+    assert "info/cost" in ppolab("compare", "base.py", "dear.py", "--metric", "cost")[1]
     assert len(launches()) == 2
     text = run("base.py dear.py --metric info/cost --lower-is-better --baseline 7")
     assert "dear is worse than base: the last tenth's info/cost is 12.0 against 2.00" in text

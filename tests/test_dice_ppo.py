@@ -169,7 +169,8 @@ def test_the_diversity_gradient_moves_two_close_agents_apart():
         return (means[0] - means[1]).square().mean(), estimate(team, rollout, args)
 
     before, batch = gap_and_batch()
-    adam = dice_ppo.Adam([team.actor.biases[2]], 0.05)
+    adam = dice_ppo.Adam([team.actor.biases[2]], {})
+    adam.lr.fill_(0.05)
     for _ in range(6):
         adam.step(adam.gradient(dice_ppo.actor_losses(team, batch, args)["diversity_loss"]), 1e9)
     assert gap_and_batch()[0] > 1.2 * before
@@ -239,7 +240,7 @@ def by_hand(team, raw, args):
         if not args.two_side_clip:
             clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
             gains = [(ratio * adv).minimum(clipped * adv) for adv in advs]
-        adam = dice_ppo.Adam([*team.actor.parameters(), team.log_std], 0)
+        adam = dice_ppo.Adam([*team.actor.parameters(), team.log_std], {})
         task, diversity = (adam.gradient(-x.mean())[k] for x in (gains[0] - kl, gains[1]))
         fused = dice_ppo.fuse_gradients(task, diversity, args.diversity_weight)
         gradients.append(fused if args.diversity else task)

@@ -27,6 +27,8 @@ DIFFS = {
 GAUSSIAN = [ppo_continuous, ppo_b_mujoco]
 LEARNS = {"total_timesteps": 1536, "num_steps": 64, "update_epochs": 5, "learning_rate": 0.01}
 
+ACTOR = {"ppo_b_atari": "self.actor(hidden)", "ppo_general": "self.actor(x)"}
+
 
 def hunks(title):
     """The diff under a heading of the page, as pairs of old and new text."""
@@ -70,7 +72,7 @@ def after(line, new):
 
 
 def in_init(script, *lines):
-    anchor = "        self.trunk = " if script is ppo_b_atari else "        self.normaliser = "
+    anchor = "        self.trunk = " if script is ppo_b_atari else "        self.actor = "
     return anchor, "".join(f"        {line}\n" for line in lines) + anchor
 
 
@@ -166,6 +168,8 @@ def test_an_edit_to_sample_reaches_the_rollout(script):
         change = "return gaussian(self.actor(obs),", "return gaussian(100 + self.actor(obs),"
     elif script is dice_ppo:
         change = "torch.randn_like(policy.mean)", "100"
+    elif script.SCRIPT == "ppo_general":
+        change = "torch.randn_like(policy.amount.mean)", "100"
     else:
         change = "torch.randn_like(self.mean)", "(100 + 0 * self.mean)"
     run(edited(script, change), **{"learning_starts": 0} if script is dice_sac else {})
@@ -181,7 +185,7 @@ def test_new_unused_and_frozen_parameters(script):
         f"self.critic_of_nothing = nn.Parameter({one})",
         f"self.frozen = nn.Parameter({one}, requires_grad=False)",
     )
-    call = "self.actor(hidden)" if script is ppo_b_atari else "self.actor(obs)"
+    call = ACTOR.get(script.SCRIPT, "self.actor(obs)")
     _, moved, _ = run(edited(script, added, (call, f"(self.gain * self.frozen * {call})")))
     assert moved & {"gain", "critic_of_nothing", "frozen"} == {"gain"}
 
@@ -209,12 +213,13 @@ def test_a_weight_that_a_team_cannot_split_is_refused(script):
 def test_a_torch_optimiser_steps_and_is_saved(script):
     """Given torch's Adam in place of ours, a run and its resumption must end as ours do."""
     changes = hunks("Another optimiser in a team" if script in DICE else "Another optimiser")
-    swap = r"RMSprop\((.*)\)", r"Adam(\1, eps=1e-5)"
+    kept = 0.999 if script is dice_sac else 0.99
+    swap = r"RMSprop\((.*)\)", rf"Adam(\1, betas=(0.9, {kept}), eps=1e-5)"
     copies = edited(script, *((old, re.sub(*swap, new)) for old, new in changes)), edited(script)
     agents = []
     for copy in copies:
         exact = {"precision": "float32"} if script is dice_sac else {}
-        exact |= {"critic_lr_scale": 1, "std_lr_scale": 1} if script in GAUSSIAN else {}
+        exact |= {"critic_lr_scale": 1, "std_lr_scale": 1} if script is not dice_sac else {}
         folder = run(copy, **exact)[2]["run_dir"]
         agents.append(copy.resume(folder, total_timesteps=48)[0].state_dict())
     torch.testing.assert_close(*agents, atol=1e-4, rtol=1e-3)
@@ -228,7 +233,7 @@ def test_one_more_number_is_logged(script):
 
 @each(ALL)
 def test_dropout_is_on_in_the_update_and_nowhere_else(script, monkeypatch):
-    call = "self.actor(hidden)" if script is ppo_b_atari else "self.actor(obs)"
+    call = ACTOR.get(script.SCRIPT, "self.actor(obs)")
     copy = edited(script, in_init(script, "self.drop = nn.Dropout()"), (call, f"self.drop({call})"))
     seen, update, updating = set(), copy.update, []
     monkeypatch.setattr(

@@ -110,8 +110,8 @@ def test_settings_are_checked_before_they_are_used(script):
     agent, envs, args = start(script)
     with pytest.raises(script.RunError, match="--learning-rate"):
         next(script.learn(agent, envs, script.replace(args, learning_rate="fast")))
-    with pytest.raises(script.RunError, match="--activation"):
-        train(script, activation="gelu")
+    with pytest.raises(script.RunError, match="--norm-obs"):
+        train(script, norm_obs="yes")
 
 
 @each(ALL)
@@ -119,7 +119,7 @@ def test_settings_that_the_agent_was_not_built_with_are_refused(script):
     others = {"hidden_size": 9, "norm_obs": False, "norm_critic": False, "motion_gain": 5}
     others |= {"init_noise": 3, "init_log_std": -4, "init_alpha": 1, "precision": "float32"}
     others |= {"activation": "tanh" if script is dice_sac else "relu", "num_agents": 1}
-    others |= {"action_masks": "info" if script is ppo_discrete else "none"}
+    others |= {"action_masks": "none" if script.SCRIPT == "dice_ppo" else "info", "memory": True}
     others |= {"diversity_value_network": True}
     agent, envs, args = start(script)
     for name in others.keys() & vars(args).keys():

@@ -202,7 +202,8 @@ def rewards(reward, ended):
 
 @having("RewardScaler")
 def test_reward_scaler_restarts_its_return_with_each_episode(script):
-    scaler = script.RewardScaler(script.Args(num_envs=1, gamma=0.5))
+    sizes = (1, 0.5) if script.SCRIPT == "ppo_general" else [script.Args(num_envs=1, gamma=0.5)]
+    scaler = script.RewardScaler(*sizes)
     scaler(rewards(torch.ones(2, 1), t(0, 0)))  # The return runs on into the next rollout.
     scaled = scaler(rewards(torch.ones(2, 1), t(1, 0)))
     returns = np.array([1, 1.5, 1.75, 1])

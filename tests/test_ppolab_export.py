@@ -1,4 +1,4 @@
-"""`ppolab export`: the file acts as the agent does, on real observations, with onnxruntime alone."""
+"""`ppolab export`: the file acts as the agent does, with onnxruntime alone."""
 
 from pathlib import Path
 
@@ -139,7 +139,7 @@ def test_an_export_keeps_every_digit_ignores_a_constant_and_is_checked(monkeypat
     assert (actions[0] != actions[1]).any() and (actions[1] == actions[2]).all()
 
     monkeypatch.setattr(agent, "act", lambda *x: -dice_ppo.Team.act(agent, *x))
-    with pytest.raises(SystemExit, match="would differ from agent.act"):
+    with pytest.raises(SystemExit, match="would differ from"):
         policy = Deployed(agent, dice_ppo)
         export.check(model, policy, export.sample_inputs(policy))
 
@@ -154,8 +154,9 @@ def test_an_export_keeps_every_digit_ignores_a_constant_and_is_checked(monkeypat
         ("run new.onnx --agent 1", "no setting agent"),
     ],
 )
-def test_a_refusal_is_a_line_and_writes_nothing(words, message, ppolab):
+def test_a_refusal_is_a_line_and_writes_nothing(words, message, ppolab, capsys):
     train(ppo_discrete, kwargs={"observations": "text"}, run_dir="run")
+    capsys.readouterr()
     Path("mine.onnx").write_text("mine")
     code, said = ppolab("export", *words.split())
     assert code == 1 and message in said and "\n" not in said

@@ -24,7 +24,6 @@ from PIL import Image
 import ppo_discrete
 import toy_envs
 from helpers import ALL, ROOT, each, run_python, train
-from ppolab import film
 
 
 class Lamp(toy_envs.Counter):
@@ -164,7 +163,7 @@ def test_a_full_disk_leaves_no_file(name, stage, ppolab, monkeypatch):
     def cramped():
         if stage == "draft":
             fill()
-        monkeypatch.setattr(film.shutil, "copyfileobj", lambda *files: (fill(), copy(*files)))
+        monkeypatch.setattr(shutil, "copyfileobj", lambda *files: (fill(), copy(*files)))
         code, said = ppolab("film", "run", name)
         return 7 if code == 1 and "File too large" in said else 0
 

@@ -261,7 +261,7 @@ def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
     text = (ROOT / "ppo_discrete.py").read_text("utf-8").replace("= 0.999", "= 0.5")
     Path("own").mkdir()
     Path("own/ppo_discrete.py").write_text(text, "utf-8")
-    sizes = "--num-steps", 40, "--num-envs", 4, "--update-epochs", 1, "--run-dir", "run"
+    sizes = "--num-steps", 40, "--num-envs", 4, "--run-dir", "run"
     said = ppolab("train", "own/ppo_discrete.py", "--test-every", 960, "--stop-at", 0, "--", *sizes)
     assert ".gif --script own/ppo_discrete.py" in said[1]
     said = ppolab("show", "run/checkpoint.pt")[1]

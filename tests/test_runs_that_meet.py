@@ -241,8 +241,14 @@ def test_a_loaded_agent_goes_on_from_what_it_knows(script, monkeypatch):
 
 @each(VECTOR)
 def test_opening_a_run_refuses_what_would_change_the_agent(script, command):
-    stored(script, activation="tanh")
-    changes = {"norm_obs": False, "activation": "relu", "hidden_size": 9, "init_log_std": -4}
+    stored(script, **{"activation": "tanh"} if hasattr(script.Args, "activation") else {})
+    changes = {
+        "memory": True,
+        "norm_obs": False,
+        "activation": "relu",
+        "hidden_size": 9,
+        "init_log_std": -4,
+    }
     for name, x in (changes | {"init_noise": 0.1, "init_alpha": 2, "num_agents": 1}).items():
         if hasattr(script.Args, name):
             with pytest.raises(script.RunError, match=f"{name} cannot change"):

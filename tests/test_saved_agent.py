@@ -96,7 +96,7 @@ def test_another_order_of_parts_or_other_bounds_are_told(script, change, capsys,
 def test_an_edited_policy_is_refused_and_the_runs_own_script_is_named(script, monkeypatch):
     act = script.Agent.act
     with monkeypatch.context() as edit:
-        edit.setattr(script.Agent, "act", lambda *arguments: act(*arguments) + 1)
+        edit.setattr(script.Agent, "act", lambda *x, **options: act(*x, **options) + 1)
         train(script, run_dir="run")
     [own], before = Path("run").glob("script-*.py"), Path("run/checkpoint.pt").read_bytes()
     for call in script.load, script.evaluate, script.resume:

@@ -178,8 +178,8 @@ def test_the_temperature_does_not_depend_on_the_bounds():
     ("script", "name", "remedy"),
     [
         (ppo_discrete, "box", "ppo_continuous.py"),
-        (ppo_discrete, "dict", "wrap"),
-        (ppo_continuous, "nested", "wrap"),
+        (ppo_discrete, "dict", "ppo_general.py"),
+        (ppo_continuous, "nested", "ppo_general.py"),
         (dice_sac, "discrete", "ppo_discrete.py"),
         *((script, "multi", "ppo_discrete.py") for script in BOX),
     ],

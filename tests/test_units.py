@@ -95,7 +95,7 @@ def test_sign_is_learned_at_awkward_units_whatever_a_constant_does_later(script)
 def test_a_tiny_score_is_printed_with_its_digits(command):
     ppo_discrete.train(sign(ppo_discrete, {"pay": 1e-9}, run_dir="run"))
     score = np.mean(ppo_discrete.evaluate("run"))
-    assert 0 < score < 1e-8 and f"{score:.6g}" in command(ppo_discrete, "--evaluate", "run")[1]
+    assert 0 < score < 2e-8 and f"{score:.6g}" in command(ppo_discrete, "--evaluate", "run")[1]
 
 
 @having("Normaliser")

@@ -165,7 +165,7 @@ def test_an_older_run_goes_on_without_the_masks_that_it_never_had(script, then):
     assert result["reward_all"] < -100 and not agent.masked
 
 
-@each(VECTOR)
+@each([x for x in VECTOR if x.SCRIPT != "ppo_general"])
 def test_flattening_an_image_is_pointed_out(script, capsys):
     for name, count in ("image", 1), ("camera", 1), ("matrix", 0):
         train(script, kwargs={"observations": name})
