@@ -102,7 +102,7 @@ class Args:
     stagger: bool = True  # Cut an episode of each environment short, if they all run in step.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
-    std_lr_scale: Positive = 3.0  # The std's step size, as a multiple of learning_rate.
+    std_lr_scale: Positive = 2.0  # The std's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
     init_noise: Positive = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     init_log_std: Annotated[float, -20, 20] | None = None  # If given, it replaces init_noise.

@@ -101,7 +101,7 @@ class Args:
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     stagger: bool = True  # Cut an episode of each environment short, if they all run in step.
     critic_lr_scale: Positive = 3.0  # The critic's step size, as a multiple of learning_rate.
-    std_lr_scale: Positive = 3.0  # The std's step size, as a multiple of learning_rate.
+    std_lr_scale: Positive = 2.0  # The std's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an amount's bounds.
     init_noise: Positive = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     noise_memory: Fraction = 0.8  # The share of the noise that is kept a step at first, times A.

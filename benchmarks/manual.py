@@ -27,6 +27,7 @@ from ppolab.verdicts import better_side, verdict
 
 FIGURES = ROOT / "docs/figures"
 RESULTS = ROOT / "docs/results.md"
+GENERAL = ROOT / "docs/general.md"
 _EVERY_SEED = SUMMARIES / "README.md"
 _DICE = ROOT / "docs/dice.md"
 _COUNTS = ROOT / "benchmarks/deceptive-counts.jsonl"  # From examples/deceptive.py --counts.
@@ -160,12 +161,16 @@ def filled_results() -> str:
         RESULTS.read_text("utf-8"),
     )
     tables = {"everyday": everyday.table(), "methods": everyday.methods_table()}
-    tables |= {"ablations": _everyday_ablations(), "general": general.table()}
-    for name, table in tables.items():
+    for name, table in (tables | {"ablations": _everyday_ablations()}).items():
         page = re.sub(
             rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table + "\n", page, count=1
         )
     return page
+
+
+def filled_general() -> str:
+    page = GENERAL.read_text("utf-8")
+    return re.sub(r"(?s)(?<=<!-- general -->\n).*?(?=<!-- end -->)", general.table() + "\n", page)
 
 
 def _with_counts(page: str) -> str:
@@ -224,6 +229,7 @@ def main() -> None:
     draw_toy_barrier()
     draw_fusion()
     RESULTS.write_text(filled_results(), "utf-8")
+    GENERAL.write_text(filled_general(), "utf-8")
     _DICE.write_text(_with_counts(_DICE.read_text("utf-8")), "utf-8")
     _EVERY_SEED.write_text(_every_seed(), "utf-8")
     for study in _stored_studies():

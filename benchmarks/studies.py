@@ -247,7 +247,7 @@ def dice_paper(tasks: str, steps: int, num_steps: int, num_minibatches: int) -> 
     return cross("dice_ppo", {"paper": settings}, mujoco(tasks))
 
 
-_PPO_IN_STEP = {"stagger": False, "std_lr_scale": 2.0}
+_PPO_IN_STEP = {"stagger": False}
 _DICE_IN_STEP = {"stagger": False, "std_lr_scale": 1.0}
 _AS_WRITTEN: dict[str, list[Job]] = {
     # The scores of today's defaults.
@@ -341,7 +341,7 @@ _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo_discrete": _CLIPPED
     | {"gamma": 0.99, "norm_critic": False, "critic_lr_scale": 1.0}
     | {"gae_lambda": 0.95, "total_timesteps": 200_000},
-    "ppo_continuous": _CLIPPED | {"learning_rate": 4e-4, "noise_memory": 0.0, "std_lr_scale": 2.0},
+    "ppo_continuous": _CLIPPED | {"learning_rate": 4e-4, "noise_memory": 0.0},
     "ppo_b_mujoco": _CLIPPED | {"learning_rate": 4e-4},
     "dice_ppo": _CLIPPED | {"init_noise": 1.3, "learning_rate": 7e-4, "std_lr_scale": 1.0},
     "dice_sac": {"norm_reward": False},

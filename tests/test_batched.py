@@ -113,7 +113,7 @@ def test_what_cannot_work_is_refused(script):
             learn(script, envs)
     with pytest.raises(script.RunError, match=r"num_envs is 2.* 6"):
         learn(script, counters(script, num_envs=6))
-    if hasattr(script.Args, "num_steps"):
+    if script in ON_POLICY:
         with pytest.raises(script.RunError, match="--num-steps"):
             learn(script, counters(script), num_steps=1)
     with pytest.raises(script.RunError, match="NaN or infinite observation"):

@@ -86,6 +86,7 @@ def test_links_and_flags_exist(page):
 
 def test_the_result_tables_are_those_of_the_stored_summaries():
     assert manual.filled_results() == manual.RESULTS.read_text()
+    assert manual.filled_general() == manual.GENERAL.read_text()
     assert manual._every_seed() == manual._EVERY_SEED.read_text()
 
 
@@ -160,6 +161,12 @@ def test_the_tutorial_from_start_to_end():
         outputs.append(output)
     assert float(re.search(r"episodes: (\S+)", outputs[1])[1]) > -4  # Standing still earns -33.
     assert "Reached the goal: True" in outputs[2]
+
+
+def test_the_example_of_memory_runs():
+    [program] = blocks(ROOT / "docs/general.md", "python")
+    exec(program, names := {})
+    assert names["episode"] == 2 and not names["agent"].fresh
 
 
 def test_the_page_for_your_own_project_from_start_to_end():
