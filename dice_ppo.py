@@ -1028,7 +1028,8 @@ def count_features(space: Any) -> int:
 def is_minigrid(space: Any) -> bool:
     """Whether observations are MiniGrid's cell codes, and not the pixels of one of its wrappers."""
     mission = isinstance(space, spaces.Dict) and type(space.get("mission")).__name__
-    return mission == "MissionSpace" and max(space["image"].shape) < 24
+    shape = space["image"].shape if mission == "MissionSpace" else ()
+    return shape[2:] == (3,) and max(shape) < 24
 
 
 def flatten_grid(space: Any, obs: Any, *n: int) -> np.ndarray:
@@ -1122,7 +1123,7 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
         return lambda: masks() if callable(masks := env.action_masks) else masks
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         has_masks = all(env.call("has_wrapper_attr", "action_masks"))
-        return (lambda: env.call("action_masks")) if has_masks else None
+        return (lambda: list(env.call("action_masks"))) if has_masks else None
     return mask_method(env.env) if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
 
 

@@ -754,7 +754,8 @@ def count_features(space: Any) -> int:
 def is_minigrid(space: Any) -> bool:
     """Whether observations are MiniGrid's cell codes, and not the pixels of one of its wrappers."""
     mission = isinstance(space, spaces.Dict) and type(space.get("mission")).__name__
-    return mission == "MissionSpace" and max(space["image"].shape) < 24
+    shape = space["image"].shape if mission == "MissionSpace" else ()
+    return shape[2:] == (3,) and max(shape) < 24
 
 
 def flatten_grid(space: Any, obs: Any, *n: int) -> np.ndarray:
@@ -825,6 +826,8 @@ class Masks:
         legal = np.zeros(n + self.absent.shape, bool)
         if mask is None:
             return legal
+        if n and isinstance(mask, tuple) and getattr(mask[0], "ndim", 0) > 1:
+            mask = list(zip(*mask, strict=True))  # From a batch for each dimension to its rows.
         # There may be one array for each environment, and one for each dimension.
         parts = tree_leaves(mask if getattr(mask, "dtype", None) != np.dtype(object) else [*mask])
         flags = np.concatenate([x.cpu() if torch.is_tensor(x) else x for x in parts], None)
@@ -845,7 +848,7 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
         return lambda: masks() if callable(masks := env.action_masks) else masks
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         has_masks = all(env.call("has_wrapper_attr", "action_masks"))
-        return (lambda: env.call("action_masks")) if has_masks else None
+        return (lambda: list(env.call("action_masks"))) if has_masks else None
     return mask_method(env.env) if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
 
 

@@ -56,6 +56,8 @@ Fraction = Annotated[float, 0, 1]
 Weight = Annotated[float, 0, 1e30]
 Positive = Annotated[float, 1e-30, 1e30]
 
+ACTOR, CRITIC = 0, 1  # Where each one's memory lies in a state (..., 2, H).
+
 
 @dataclass(frozen=True, kw_only=True)
 class Args:
@@ -215,7 +217,7 @@ def collect(
     agent: "Agent", simulator: "Simulator", num_steps: int, start: Tensor, lingering: float = 0
 ) -> Rollout:
     """Play on from where the last rollout stopped. For a step's info, see `Simulator.info`."""
-    steps, noise, state = [], None, start[:, 0]  # Only the actor runs here, so only its state does.
+    steps, noise, state = [], None, start[:, ACTOR]  # The critic does not run here.
     for _ in range(num_steps):
         obs, pixels = agent.layout.split(simulator.obs)  # (N, D) and (N, P)
         first, illegal = simulator.length == 0, simulator.illegal
@@ -306,12 +308,24 @@ def estimate(
     target = now.value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv[real].mean()) / (adv[real].std(correction=0) + 1e-8)
-    seen = obs, pixels, first, illegal, start.expand_as(old.state)
-    judged = action, old.policy.log_prob(action), old.value, adv, target, real / real.float().mean()
-    played = old.policy.choice.logits, old.policy.amount.mean, old.policy.amount.stddev
+    batch = Batch(
+        obs=obs,
+        pixels=pixels,
+        first=first,
+        illegal=illegal,
+        start=start.expand_as(old.state),
+        action=action,
+        old_log_prob=old.policy.log_prob(action),
+        old_value=old.value,
+        adv=adv,
+        target=target,
+        weight=real / real.float().mean(),  # The weights' mean is 1.
+        old_logits=old.policy.choice.logits,
+        old_mean=old.policy.amount.mean,
+        old_std=old.policy.amount.stddev,
+    )
     # Without memory the order does not matter: (T, N, ...) -> (1, T * N, ...).
-    columns = *seen, *judged, *played
-    return Batch(*(x if agent.args.memory else x.flatten(0, 1)[None] for x in columns))
+    return batch if agent.args.memory else Batch(*(x.flatten(0, 1)[None] for x in batch))
 
 
 def value_of_next(agent: "Agent", rollout: Rollout, now: Output) -> Tensor:
@@ -321,7 +335,8 @@ def value_of_next(agent: "Agent", rollout: Rollout, now: Output) -> Tensor:
     features = agent.see(rollout.next_obs[cut], rollout.next_pixels[cut])[None]
     # MEMORY: s' belongs to the episode that led to it, so it goes on from that step's state.
     begins = torch.zeros_like(features[..., 0], dtype=torch.bool)
-    next_value[cut] = agent.value(features, begins, now.state[cut][:, 1])[0][0]
+    value, _ = agent.value(features, begins, now.state[cut][:, CRITIC])
+    next_value[cut] = value[0]  # They were sequences of one step.
     return next_value
 
 
@@ -426,14 +441,17 @@ class Agent(nn.Module):
         self.masked = False  # Whether it has learned with a mask, and so needs one to act.
         self.normaliser = Normaliser(len(self.layout.shown), args.norm_obs)
         self.eyes = nn.ModuleList(Eye(image.shape, 2 * width) for image in self.layout.images)
-        # A few readings would drown among a CNN's many features, so they are made as loud in all.
+        # A few readings would drown among a CNN's many features, so they are scaled up until
+        # their variances add up to the CNNs'. Each of those has 2 * width, half of them 0 by ReLU.
         self.emphasis = math.sqrt(max(width * len(self.eyes) / max(len(self.layout.shown), 1), 1))
 
         # CRITIC-ONLY: the critic gets all F features, and the actor only these columns of them.
-        shown = [self.layout.shown, *([image.shown] * 2 * width for image in self.layout.images)]
-        self.shown = nn.Buffer(torch.tensor(np.concatenate(shown).nonzero()[0]))
-        inputs, amounts = sum(map(len, shown)), len(self.bounded)
-        self.actor_memory = Memory(len(self.shown), width if args.memory else 0)
+        shown = self.layout.shown.tolist()  # A flag for each feature.
+        for image in self.layout.images:
+            shown += [image.shown] * (2 * width)
+        self.actor_columns = nn.Buffer(torch.tensor(np.flatnonzero(shown)))
+        inputs, amounts = len(shown), len(self.bounded)
+        self.actor_memory = Memory(len(self.actor_columns), width if args.memory else 0)
         self.critic_memory = Memory(inputs, width if args.memory else 0)
         # The last layer is tiny, so that the first policy has no opinions to unlearn.
         outputs = self.absent.numel() + amounts
@@ -456,8 +474,8 @@ class Agent(nn.Module):
     ) -> Output:
         """Both networks on T steps of N sequences, which begin in the states `start` (N, 2, H)."""
         features = self.see(obs, pixels)
-        policy, actor_state = self.policy(features, first, illegal, start[:, 0])
-        value, critic_state = self.value(features, first, start[:, 1])
+        policy, actor_state = self.policy(features, first, illegal, start[:, ACTOR])
+        value, critic_state = self.value(features, first, start[:, CRITIC])
         return Output(policy, value, torch.stack([actor_state, critic_state], -2))
 
     def see(self, obs: Tensor, pixels: Tensor) -> Tensor:
@@ -469,7 +487,7 @@ class Agent(nn.Module):
         self, features: Tensor, first: Tensor, illegal: Tensor, start: Tensor
     ) -> tuple[Policy, Tensor]:
         """pi(a|s) at features (T, N, F), and the actor's state after each step."""
-        x, state = self.actor_memory(features.index_select(-1, self.shown), first, start)
+        x, state = self.actor_memory(features.index_select(-1, self.actor_columns), first, start)
         logits, mean = self.actor(x).split([self.absent.numel(), len(self.log_std)], -1)
         # This gives a probability of exactly 0, as -inf would, but without 0 * inf in the entropy.
         logits = logits.reshape(illegal.shape).masked_fill(illegal | self.absent, -1e9)
@@ -548,7 +566,8 @@ class Memory(nn.Module):
             state = torch.stack(states)
         else:
             state = news.lerp(state, keep)
-        # The gap between the news and its running mean tells how fast things change.
+        # The gap between the news and its running mean tells how fast things change. It is small,
+        # and the factor brings it to about the size of the other features.
         return torch.cat([x, state, 4 * (news - state)], -1), state
 
 
@@ -559,11 +578,13 @@ class Eye(nn.Module):
         super().__init__()
         self.normaliser = Normaliser(math.prod(shape))
         self.usual = nn.Buffer(torch.zeros(shape))
-        self.gain = nn.Buffer(torch.zeros(shape[0], 1, 1))
+        self.gain, self.peak = (nn.Buffer(torch.zeros(shape[0], 1, 1)) for _ in range(2))
         # Strides shrink the picture until it has at most 144 cells. A small one needs none.
         channels, cells, layers = shape[0], shape[1] * shape[2], list[nn.Module]()
         while not layers or cells > 144:
-            stride = 4 if cells >= 48 * 48 and not layers else 2 if cells > 144 else 1
+            stride = 2 if cells > 144 else 1
+            if not layers and cells >= 48 * 48:  # A large one begins with a longer stride.
+                stride = 4
             kernel, width = max(2 * stride, 3), 32 if layers else 16
             layers += [nn.Conv2d(channels, width, kernel, stride, kernel // 2), nn.ReLU()]
             channels, cells = width, cells // stride**2
@@ -572,11 +593,16 @@ class Eye(nn.Module):
         self.head = nn.Sequential(nn.Linear(found, outputs), nn.LayerNorm(outputs), nn.ReLU())
 
     def observe(self, images: Tensor) -> None:
-        """Learn the usual picture, and how far each channel strays from it, from some images."""
-        self.normaliser.observe(images[:: len(images) // 256 | 1].flatten(1).double())
-        spread = self.normaliser.var.view_as(self.usual).mean((1, 2), keepdim=True).sqrt()
+        """Learn the usual picture, and how far each channel strays from it."""
+        some = images[:: len(images) // 256 | 1]  # An odd stride meets all the environments.
+        self.normaliser.observe(some.flatten(1).double())
         self.usual.copy_(self.normaliser.mean.view_as(self.usual))
-        self.gain.copy_((1 / spread).nan_to_num(0, 0))  # A channel that never varied counts as 0.
+        spread = self.normaliser.var.view_as(self.usual).mean((1, 2), keepdim=True).sqrt()
+        # In a nearly empty picture, every object would pass the limit of 10, and so look alike.
+        furthest = (some.to(self.usual) - self.usual).abs().amax((0, 2, 3)).view_as(self.peak)
+        self.peak.copy_(self.peak.maximum(furthest))
+        gain = 1 / spread.to(self.peak).maximum(self.peak / 10)
+        self.gain.copy_(gain.nan_to_num(0, 0))  # A channel that never varied counts as 0.
 
     def forward(self, images: Tensor) -> Tensor:
         """With the usual picture taken away, what moves stands out, in any units."""
@@ -623,7 +649,7 @@ class Progress(NamedTuple):
 @torch.no_grad()
 def diagnose(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Where the update has left things, measured on the batch. Each is logged as its mean."""
-    stride = batch.weight.numel() // 4096 | 1  # Of a large batch, a part will do.
+    stride = batch.weight.numel() // 4096 | 1  # A part will do. An odd stride meets all copies.
     batch = Batch(*(x[:, ::stride] for x in batch))
     parts, real = compute_loss(agent, batch, args)[1], batch.weight > 0
     choice = Categorical(logits=batch.old_logits, validate_args=False)
@@ -669,10 +695,10 @@ class Layout:
         self.dtype: Any = np.uint8  # Of the pixels.
         for path, part in leaves(space):
             name = "".join(f"[{key!r}]" for key in path)
-            fixed = is_minigrid(part) or part.is_np_flattenable
-            require(
-                fixed, f"this script cannot take observation{name}, in {part}: its size varies."
-            )
+            arrays = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+            known = is_minigrid(part) or isinstance(part, (*arrays, spaces.Text, spaces.OneOf))
+            remedy = "Wrap the environment to leave that out, as FilterObservation does."
+            require(known, f"this script cannot take observation{name}, in {part}. {remedy}")
             stored, visible = image_shape(part), not (path and path[0] in critic_only)
             is_pixel += [bool(stored)] * count_features(part)
             shown += [visible] * count_features(part)
@@ -1050,7 +1076,8 @@ def count_features(space: Any) -> int:
 def is_minigrid(space: Any) -> bool:
     """Whether observations are MiniGrid's cell codes, and not the pixels of one of its wrappers."""
     mission = isinstance(space, spaces.Dict) and type(space.get("mission")).__name__
-    return mission == "MissionSpace" and max(space["image"].shape) < 24
+    shape = space["image"].shape if mission == "MissionSpace" else ()
+    return shape[2:] == (3,) and max(shape) < 24
 
 
 def flatten_grid(space: Any, obs: Any, *n: int) -> np.ndarray:
@@ -1169,41 +1196,43 @@ class Masks:
         legal = np.zeros(n + self.absent.shape, bool)
         if mask is None or not self.actions.choices:
             return legal
-        if n and getattr(mask, "dtype", None) == np.dtype(object):  # One for each environment.
-            return np.stack([self.read(x) for x in mask])
-        flags = self.flags(mask, *n)
+        flags = self.flags(mask, self.actions.space, (), *n)
         fits = flags.shape[-1] == np.count_nonzero(~self.absent)
         require(fits, "the action_mask does not fit the actions. Give one flag for each choice.")
         legal[..., ~self.absent] = flags
         # Some action has to be sent, so a dimension with no legal choice may take any.
         return ~legal & legal.any(-1, keepdims=True)
 
-    def flags(self, mask: Any, *n: int) -> np.ndarray:
-        """A flag for each choice, from a mask that is nested as the actions are, or is joined."""
-        if not (isinstance(mask, Mapping) or (isinstance(mask, tuple) and not n)):
-            return joined(mask, self.actions.space, *n)
-        found = []
-        for path, part in self.actions.choices.items():
-            own: Any = mask
-            for key in path:
-                try:
-                    own = None if own is None else own[key]
-                except (LookupError, TypeError):
-                    remedy = "Nest it as the actions are, with None where all is legal."
-                    raise RunError(f"the action_mask has no part {key!r}. {remedy}") from None
-            free = np.ones((*n, part.counts.sum()))
-            found.append(free if own is None else joined(own, part.space, *n))
-        return np.concatenate(found, -1)
+    def flags(self, mask: Any, space: Any, path: tuple[Any, ...], *n: int) -> np.ndarray:
+        """A flag for each choice in `space`, the part of the action that `path` leads to."""
+        inside = [x for key, x in self.actions.choices.items() if key[: len(path)] == path]
+        if mask is None or not inside:
+            return np.ones((*n, sum(x.counts.sum() for x in inside)))
+        if n and has_rows(mask):
+            return np.stack([self.flags(row, space, path) for row in mask])
+        listed = isinstance(mask, tuple | list) and not np.isscalar(mask[0])
+        if isinstance(mask, Mapping) or (listed and isinstance(space, spaces.Tuple)):
+            found = []
+            for key, part in space.items() if isinstance(space, Mapping) else enumerate(space):
+                there = key in mask if isinstance(mask, Mapping) else key < len(mask)
+                remedy = "Nest it as the actions are, with None where all is legal."
+                fine = there or isinstance(part, spaces.Box)
+                require(fine, f"the action_mask has no part {key!r}. {remedy}")
+                found.append(self.flags(mask[key] if there else None, part, (*path, key), *n))
+            return np.concatenate(found, -1)
+        arrays = (x.cpu() if torch.is_tensor(x) else x for x in tree_leaves(mask))
+        flags = np.concatenate([np.asarray(x).reshape(*n, -1) for x in arrays], -1)
+        require((flags >= 0).all(), "an action_mask has 1 for a legal choice, and 0 for others.")
+        if isinstance(space, spaces.MultiBinary) and flags.shape[-1] == math.prod(space.shape):
+            flags = np.stack([flags != 1, flags != 0], -1).reshape(*n, -1)  # 2 leaves a bit free.
+        return flags
 
 
-def joined(mask: Any, space: Any, *n: int) -> np.ndarray:
-    """A mask's arrays as one, with a flag for each choice."""
-    flags = np.concatenate([x.cpu() if torch.is_tensor(x) else x for x in tree_leaves(mask)], None)
-    require((flags >= 0).all(), "an action_mask has 1 for a legal choice, and 0 for others.")
-    flags = flags.reshape(*n, -1)
-    if isinstance(space, spaces.MultiBinary) and flags.shape[-1] == math.prod(space.shape):
-        flags = np.stack([flags != 1, flags != 0], -1).reshape(*n, -1)  # 2 leaves a bit free.
-    return flags
+def has_rows(mask: Any) -> bool:
+    """Whether a batch of masks holds one for each environment, and not a batch for each part."""
+    if isinstance(mask, tuple):
+        return getattr(mask[0], "ndim", 0) == 1 and not has_rows(mask[0])
+    return isinstance(mask, list) or getattr(mask, "dtype", None) == np.dtype(object)
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
@@ -1212,7 +1241,7 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
         return lambda: masks() if callable(masks := env.action_masks) else masks
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         has_masks = all(env.call("has_wrapper_attr", "action_masks"))
-        return (lambda: env.call("action_masks")) if has_masks else None
+        return (lambda: list(env.call("action_masks"))) if has_masks else None
     return mask_method(env.env) if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else None
 
 

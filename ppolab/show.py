@@ -61,8 +61,12 @@ def _against(run: Record, baseline: float | None) -> str:
         return f"There is no score yet to set against the baseline of {number(baseline)}."
     outcome = "beats" if end > baseline else "does not beat"
     text = f"At {number(end)}, the run {outcome} the baseline of {number(baseline)}"
-    if len(late) < 2 or not better_side(late - late.mean() + end, np.full(2, baseline)):
-        text += ", but the two are too close to tell"
+    if len(late) < 2:
+        text += ", but that rests on too few episodes"
+    elif not better_side(late - late.mean() + end, np.full(2, baseline)):
+        text = (
+            f"At {number(end)}, the run is too close to the baseline of {number(baseline)} to tell"
+        )
     if end <= baseline:  # The run's score includes the noise that it explores with.
         evaluate = one_line(shlex.join([*run.launcher(), "--evaluate", str(run.folder)]))
         return f"{text}. Without its noise, the agent may do better:\n  {evaluate}"

@@ -316,3 +316,40 @@ def test_an_agent_that_learned_with_masks_needs_one():
     train(general, run_dir="run", **ALL_FOUR)
     with pytest.raises(general.RunError, match="learned with a mask"):
         general.load("run").act(Everything().reset()[0])
+
+
+@each([general, ppo_discrete])
+@pytest.mark.parametrize("by", ["obs", "info", "method"])
+def test_a_vector_envs_masks_stay_with_their_environment_and_dimension(script, by):
+    class Strict(toy_envs.Probe):
+        def __init__(self):
+            super().__init__(actions="multi")
+            self.mask = np.int8([1, 0, 0]), np.int8([0, 0, 0, 1])
+            self.info = {"action_mask": self.mask} if by == "info" else {}
+            self.observation_space = Dict(action_mask=Tuple([MultiBinary(3), MultiBinary(4)]))
+            if by != "obs":
+                self.observation_space = Discrete(1)
+            if by == "method":
+                self.action_masks = lambda: self.mask
+
+        def observe(self):
+            return {"action_mask": self.mask} if by == "obs" else 0
+
+    envs, args = gym.vector.SyncVectorEnv([Strict] * 2), script.Args(**tiny(script))
+    list(script.learn(script.Agent(envs, args), envs, args))
+    assert {tuple(x) for x in toy_envs.received} == {(0, 3)}
+
+
+def test_masks_with_gaps_may_be_lists_and_come_in_batches():
+    masks = agent_for(actions=Tuple([SPACES["box"], Discrete(2)])).masks
+    assert masks.read([None, [0, 1]]).tolist() == [[True, False]]
+    for batch in [(None, [0, 1]), None], (None, np.array([[0, 1], [1, 1]])):
+        assert masks.read(batch, 2).tolist() == [[[True, False]], [[False, False]]]
+
+
+def test_small_objects_in_an_empty_picture_keep_their_shades():
+    images, eye = torch.zeros(40, 1, 64, 64), general.Eye((1, 64, 64), 16)
+    for i, image in enumerate(images):
+        image[:, i : i + 3, :3] = 255
+    eye.observe(images)
+    assert (eye(images[5]) - eye(images[5] / 2)).abs().max() > 0.01
