@@ -577,13 +577,15 @@ class Eye(nn.Module):
     def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
         super().__init__()
         self.normaliser = Normaliser(math.prod(shape))
-        self.usual = nn.Buffer(torch.zeros(shape))
-        self.gain, self.peak = (nn.Buffer(torch.zeros(shape[0], 1, 1)) for _ in range(2))
+        # Torch indexes channels first, but computes fastest when they lie last in memory.
+        blank = torch.zeros(*shape[1:], shape[0]).permute(2, 0, 1)
+        self.usual, self.gain = nn.Buffer(blank), nn.Buffer(blank.clone())
+        self.peak = nn.Buffer(torch.zeros(shape[0], 1, 1))
         # Strides shrink the picture until it has at most 144 cells. A small one needs none.
         channels, cells, layers = shape[0], shape[1] * shape[2], list[nn.Module]()
         while not layers or cells > 144:
             stride = 2 if cells > 144 else 1
-            if not layers and cells >= 48 * 48:  # A large one begins with a longer stride.
+            if not layers and cells >= 32 * 32:  # A large one begins with a longer stride.
                 stride = 4
             kernel, width = max(2 * stride, 3), 32 if layers else 16
             layers += [nn.Conv2d(channels, width, kernel, stride, kernel // 2), nn.ReLU()]
