@@ -582,16 +582,18 @@ class Eye(nn.Module):
         self.usual, self.gain = nn.Buffer(blank), nn.Buffer(blank.clone())
         self.peak = nn.Buffer(torch.zeros(shape[0], 1, 1))
         # Strides shrink the picture until it has at most 144 cells. A small one needs none.
-        channels, cells, layers = shape[0], shape[1] * shape[2], list[nn.Module]()
-        while not layers or cells > 144:
+        x, layers = self.usual[None], list[nn.Module]()
+        while (cells := x[0, 0].numel()) > 144 or not layers:
             stride = 2 if cells > 144 else 1
             if not layers and cells >= 32 * 32:  # A large one begins with a longer stride.
                 stride = 4
             kernel, width = max(2 * stride, 3), 32 if layers else 16
-            layers += [nn.Conv2d(channels, width, kernel, stride, kernel // 2), nn.ReLU()]
-            channels, cells = width, cells // stride**2
-        self.cnn = nn.Sequential(*layers, nn.Flatten())
-        found = self.cnn(self.usual[None]).shape[-1]
+            # Just enough padding that no pixel at an edge is left out.
+            rows, columns = (max(-side % stride, kernel - side, 0) for side in x.shape[2:])
+            padding = ((rows + 1) // 2, (columns + 1) // 2) if stride > 1 else (1, 1)
+            layers += [nn.Conv2d(x.shape[1], width, kernel, stride, padding), nn.ReLU()]
+            x = layers[-2](x)
+        self.cnn, found = nn.Sequential(*layers, nn.Flatten()), x.numel()
         self.head = nn.Sequential(nn.Linear(found, outputs), nn.LayerNorm(outputs), nn.ReLU())
 
     def observe(self, images: Tensor) -> None:

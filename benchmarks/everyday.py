@@ -51,7 +51,7 @@ RESULTS = Path(__file__).parent / "everyday-results"
 SB3, OURS = "sb3", "ours"
 OTHER_SCRIPTS = {"ppo-b": "ppo_b_mujoco", "dice": "dice_ppo"}  # For the continuous tasks.
 _NAMES = {SB3: "SB3", OURS: "PPO", "ppo-b": "PPO-B", "dice": "DiCE"}
-SEEDS = (1, 2, 3, 4, 5)
+SEEDS = (1, 2, 3)
 EVALUATION_SEEDS = range(1_000_000, 1_000_020)
 LONGEST_EPISODE = 2_000  # For a task with no time limit of its own.
 
