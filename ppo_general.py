@@ -700,9 +700,9 @@ class Layout:
         for path, part in leaves(space):
             name = "".join(f"[{key!r}]" for key in path)
             arrays = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-            known = is_minigrid(part) or isinstance(part, (*arrays, spaces.Text, spaces.OneOf))
+            usable = is_minigrid(part) or isinstance(part, (*arrays, spaces.Text, spaces.OneOf))
             remedy = "Wrap the environment to leave that out, as FilterObservation does."
-            require(known, f"this script cannot take observation{name}, in {part}. {remedy}")
+            require(usable, f"this script cannot take observation{name}, in {part}. {remedy}")
             stored, visible = image_shape(part), not (path and path[0] in critic_only)
             is_pixel += [bool(stored)] * count_features(part)
             shown += [visible] * count_features(part)
@@ -1214,7 +1214,7 @@ class Masks:
             return np.ones((*n, sum(x.counts.sum() for x in inside)))
         if n and has_rows(mask):
             return np.stack([self.flags(row, space, path) for row in mask])
-        listed = isinstance(mask, tuple | list) and not np.isscalar(mask[0])
+        listed = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
         if isinstance(mask, Mapping) or (listed and isinstance(space, spaces.Tuple)):
             found = []
             for key, part in space.items() if isinstance(space, Mapping) else enumerate(space):

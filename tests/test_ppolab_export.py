@@ -25,7 +25,7 @@ def lively_run(script, env, kwargs, **settings):
     train(script, env, kwargs, **settings, run_dir="run")
     checkpoint = saved("run")
     for name, x in checkpoint["state"]["agent"].items():
-        if name.startswith("actor"):
+        if name.startswith("actor") and x.is_floating_point():
             x.normal_(0, 0.2 if "bias" in name else 0.7)
         elif name == "best":
             x.fill_(1)
