@@ -109,12 +109,11 @@ class Args:
     vf_coef: Weight = 0.5  # Weight of the critic's loss. It hardly matters: Adam ignores scale.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards so that returns have a spread of about 1.
-    reward_clip: Weight = 0.0  # A limit on scaled rewards, which can hide a final one. 0: none.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
-    diversity_weight: Weight = 0.7  # How far diversity turns the step. The paper's bisector is 1.
+    diversity_weight: Weight = 1.0  # How far diversity turns the step. The paper's bisector is 1.
     center_diversity: bool = False  # Subtract the diversity return's mean.
     stagger: bool = True  # Cut an episode of each environment short, if they all run in step.
     norm_critic: bool = True  # Give the critics LayerNorm and ReLU.
@@ -137,6 +136,21 @@ class Args:
         """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
         rollouts = min(max(self.num_iterations, 16), 1000)
         return self.learning_rate or round(7e-4 * math.sqrt(1000 / rollouts), 5)
+
+    @classmethod
+    def paper(cls, env_id: str = env_id, **changes: Any) -> "Args":
+        """What --paper gives: its Tables 2 and 3, and its authors' code where those are silent."""
+        own: dict[str, Any] = {"hidden_size": 256, "activation": "relu", "init_log_std": 0}
+        own |= {"update_epochs": 10, "learning_rate": 1e-4, "anneal_lr": False, "kl_target": 0.01}
+        own |= {"gamma": 0.99, "gae_lambda": 1, "norm_obs": False, "norm_reward": False}
+        own |= {"stagger": False, "norm_critic": False, "bound_coef": 0}
+        own |= {"critic_lr_scale": 1, "std_lr_scale": 1}
+        if "Hopper" in env_id or "Walker2d" in env_id:
+            steps, sizes = 50_000_000, {"num_envs": 50, "num_steps": 200, "num_minibatches": 100}
+        else:  # Five agents cannot split its batch of 2048 into fragments of 50, so this is 2000.
+            steps = 20_000_000 if "Humanoid" in env_id else 5_000_000
+            sizes = {"num_envs": 40, "num_steps": 50, "num_minibatches": 31}
+        return cls(env_id=env_id, **own | sizes | {"total_timesteps": steps} | changes)
 
 
 def learn(
@@ -750,8 +764,7 @@ class RewardScaler(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.gamma, self.clip = args.gamma, args.reward_clip or math.inf
-        self.returns, self.running = Normaliser(1), np.zeros(args.num_envs)
+        self.gamma, self.returns, self.running = args.gamma, Normaliser(1), np.zeros(args.num_envs)
 
     def forward(self, rollout: Rollout) -> Tensor:
         returns = rollout.reward.numpy().copy()  # NumPy is quicker than torch at small steps.
@@ -761,8 +774,8 @@ class RewardScaler(nn.Module):
         self.returns.observe(torch.as_tensor(returns)[rollout.real][:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
         spread = self.returns.var.sqrt().maximum(self.returns.mean.abs() / 5)
-        # No centring: a shift in the rewards would change whether staying alive pays.
-        return (rollout.reward / spread).nan_to_num(0).clamp(-self.clip, self.clip)
+        # A shift would change whether staying alive pays, and a clip could hide a final reward.
+        return (rollout.reward / spread).nan_to_num(0)
 
 
 class Adam(nn.Module):
@@ -814,15 +827,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
     options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
     options["triton.cudagraphs"] = torch.cuda.is_initialized()
-    fast = torch.compile(function, fullgraph=True, options=options)
+    # The first call is plain, as the compiler cannot follow torch's first search for a KL formula.
+    now, fast = function, torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
-        nonlocal fast
+        nonlocal now, fast
         try:
-            return fast(*arguments)
+            chosen, now = now, fast
+            return chosen(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
-            fast = function
+            now = fast = function
         return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
@@ -863,12 +878,13 @@ class FlatEnv(gym.Wrapper):
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
         self.observation_space = spaces.Box(-np.inf, np.inf, (count_features(space),), np.float64)
         self.masks, self.method = masks, mask_method(env)
-        self.steps_to_cut = 0  # See Simulator.cut_after.
+        self.steps_to_cut = 0  # The Simulator sets this, to stagger the copies.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
             vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
+        self.steps_to_cut = self.steps_to_cut if seed is None else 0  # A seed starts a new run.
         obs, info = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), self.mask(obs, info)
 
@@ -914,13 +930,7 @@ class Simulator:
         # A shorter episode fits in a rollout, and of a longer one the run has too few to spare.
         longest = args.num_iterations * args.num_steps // 4 if args.stagger and self.flat else 0
         self.worth_staggering = range(args.num_steps + 1, longest)
-        self.cut_after(self.length)
-
-    def cut_after(self, steps: np.ndarray) -> None:
-        """Have each copy cut its episode short after so many steps (N,). With 0, it does not."""
-        self.steps_to_cut = steps.copy()
-        if self.flat:
-            self.envs.unwrapped.set_attr("steps_to_cut", steps.tolist())
+        self.steps_to_cut = np.zeros(self.n, int)  # Each copy cuts its episode when this hits 0.
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
@@ -940,7 +950,8 @@ class Simulator:
         if ended.any():
             # Stagger copies that run in step, or each update sees just one stretch of the episode.
             if ended.mean() > 0.5 and int(self.length.max()) in self.worth_staggering:
-                self.cut_after(self.length * np.arange(self.n) // self.n)
+                self.steps_to_cut = self.length * np.arange(self.n) // self.n
+                self.envs.unwrapped.set_attr("steps_to_cut", self.steps_to_cut.tolist())
             self.finish(self.scored[-1], info.get("final_info", info))
             self.score[ended] = self.length[ended] = 0
         if ended.any() and not self.late:  # There, obs already belongs to the next episode.
@@ -1247,10 +1258,10 @@ FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0, "stagger": False}
-OLDER_SETTINGS |= {"norm_critic": False, "critic_lr_scale": 1.0, "std_lr_scale": 1.0}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_critic": False}
+OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "std_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"init_noise": 1.0, "diversity_weight": 1.0, "action_masks": "none"}
-OLDER_SETTINGS |= {"bound_coef": 0.0}
+RETIRED = {"workers", "reward_clip"}  # Settings that only an older checkpoint has.
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
 
 
@@ -1508,12 +1519,12 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     script = checkpoint.get("script", "another program")
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
-    checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
     if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
         state = checkpoint["state"]["agent"]
         mean, var = state["normaliser.mean"], state["normaliser.var"]
         var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
-    return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
+    settings = {name: x for name, x in checkpoint["settings"].items() if name not in RETIRED}
+    return checkpoint | {"settings": OLDER_SETTINGS | settings}
 
 
 def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tuple[Args, dict]:
@@ -1649,6 +1660,7 @@ class Command:
     args: Annotated[Args, tyro.conf.arg(name="")]
     # For the environment: key=value key=value
     env_kwargs: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
+    paper: bool = False  # Start a new run from the paper's setting. Other flags override it.
     resume: Path | None = None  # Go on with the run in this folder, with its settings.
     evaluate: Path | None = None  # Play the agent in this folder, with its settings.
     episodes: int = 10  # With --evaluate: how many episodes to play.
@@ -1665,6 +1677,8 @@ def run_command(command: Command) -> None:
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
         saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
+    elif command.paper:  # The same, with the paper's.
+        command = tyro.cli(Command, default=Command(Args.paper(command.args.env_id)))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:

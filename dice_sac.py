@@ -103,10 +103,8 @@ class Args:
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards to a spread of about 1.
 
-    # Our additions.
-    diversity_weight: Weight = 1.0  # How far diversity turns the step. The paper's bisector is 1.
-    # Samples for the actor's diversity gradient. Fewer weaken it. The paper uses the whole batch.
-    diversity_batch_size: Count = 8
+    # Our addition.
+    diversity_weight: Weight = 0.2  # How far diversity turns the step. At the paper's 1, it stalls.
 
     @property
     def num_steps(self) -> int:
@@ -116,6 +114,14 @@ class Args:
     @property
     def update_rate(self) -> float:
         return self.updates_per_step or 1 / self.num_agents
+
+    @classmethod
+    def paper(cls, env_id: str = env_id, **changes: Any) -> "Args":
+        """What --paper gives: its Table 4, SAC's usual temperature, and none of the additions."""
+        own: dict[str, Any] = {"total_timesteps": 1_000_000, "learning_starts": 10_000}
+        own |= {"learning_rate": 3e-4, "tau": 0.005, "hidden_size": 256, "diversity_weight": 1}
+        own |= {"init_alpha": 1, "target_entropy": -1, "norm_obs": False, "norm_reward": False}
+        return cls(env_id=env_id, **own | {"precision": "float32"} | changes)
 
 
 def learn(
@@ -331,13 +337,9 @@ def compute_losses(team: "Team", batch: Batch, noise: Tensor, args: Args) -> dic
         diversity = diversity_reward(policy.centre(), team.target_actions(states))
         next_q = team.target_critics.q_diversity(next_obs, next_action)
         y = td_target(diversity, next_q - alpha * next_log_prob, terminated, args.gamma)
-    # Ours, not the paper's: the actor's diversity gradient may come from a few samples only. Their
-    # noise lengthens it, and fusion divides by that length, which acts like a smaller weight.
-    few = slice(args.diversity_batch_size)
-    new_q = team.critics.q_diversity(obs[:, few], new_action[:, few])
     return losses | {
         "diversity_qf_loss": (team.critics.q_diversity(obs, action) - y).square().mean(-1),
-        "diversity_loss": (alpha * log_prob[:, few] - new_q).mean(-1),
+        "diversity_loss": (alpha * log_prob - team.critics.q_diversity(obs, new_action)).mean(-1),
         "diversity": diversity.mean(-1),
     }
 
@@ -670,15 +672,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
     options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
     options["triton.cudagraphs"] = torch.cuda.is_initialized()
-    fast = torch.compile(function, fullgraph=True, options=options)
+    # The first call is plain, as the compiler cannot follow torch's first search for a KL formula.
+    now, fast = function, torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
-        nonlocal fast
+        nonlocal now, fast
         try:
-            return fast(*arguments)
+            chosen, now = now, fast
+            return chosen(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
-            fast = function
+            now = fast = function
         return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
@@ -915,13 +919,8 @@ def prepare(agent: Agent, args: Args) -> None:
     images = [x for x in tree_leaves(create_empty_array(agent.space)) if np.ndim(x) > 3]
     if images and "Conv2d" not in str(agent):
         print("Flattening an image, which learns poorly. For a CNN, use ppo_general.py.")
-    idle = {  # Settings that others can switch off, and whether they have.
-        "diversity_weight": not args.diversity,
-        "diversity_batch_size": not args.diversity,
-    }
-    for name in idle:
-        if idle[name] and getattr(args, name) != getattr(Args, name):
-            print(f"--{name.replace('_', '-')} does nothing with these settings. See --help.")
+    if not args.diversity and args.diversity_weight != Args.diversity_weight:
+        print("--diversity-weight does nothing with these settings. See --help.")
 
 
 def check_settings(args: Args) -> None:
@@ -1243,15 +1242,18 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     script = checkpoint.get("script", "another program")
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
-    checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
+    settings = OLDER_SETTINGS | checkpoint["settings"]
+    settings.pop("workers", None)  # Older runs have this, which is ppolab's now.
+    if few := settings.pop("diversity_batch_size", 0):  # So few samples acted as a smaller weight.
+        settings["diversity_weight"] *= math.sqrt(min(few / settings["batch_size"], 1))
     if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
         state = checkpoint["state"]["agent"]
         if "normaliser.var" not in state:  # The teams of format 1 saw raw observations.
             state |= Normaliser(state["actor.weights.0"].shape[1]).state_dict(prefix="normaliser.")
             state["normaliser.count"] += 1
         mean, var = state["normaliser.mean"], state["normaliser.var"]
-        var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
-    return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
+        var += 1e-8 + settings.pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
+    return checkpoint | {"settings": settings}
 
 
 def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tuple[Args, dict]:
@@ -1384,6 +1386,7 @@ class Command:
     args: Annotated[Args, tyro.conf.arg(name="")]
     # For the environment: key=value key=value
     env_kwargs: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
+    paper: bool = False  # Start a new run from the paper's setting. Other flags override it.
     resume: Path | None = None  # Go on with the run in this folder, with its settings.
     evaluate: Path | None = None  # Play the agent in this folder, with its settings.
     episodes: int = 10  # With --evaluate: how many episodes to play.
@@ -1400,6 +1403,8 @@ def run_command(command: Command) -> None:
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
         saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
+    elif command.paper:  # The same, with the paper's.
+        command = tyro.cli(Command, default=Command(Args.paper(command.args.env_id)))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:

@@ -67,7 +67,7 @@ class Args:
     # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
-    # The paper's settings.
+    # The paper's settings, at its values. It has none of the additions below, and no bfloat16.
     num_envs: Count = 16  # Games played side by side. More give a more varied rollout.
     num_steps: Count = 128  # Steps of each game in a rollout. More give steadier updates.
     update_epochs: Count = 3  # Passes over each rollout. More learn more from it, and drift more.
@@ -82,7 +82,7 @@ class Args:
     barrier_delta: Positive = 0.5  # How far from the old policy the wall stands.
     clip_coef: Positive = 0.1  # For clip: how far from 1 the ratio may go and still gain.
     ent_coef: Weight = 0.01  # Bonus for a random policy. More keeps exploring for longer.
-    vf_coef: Weight = 1.0  # Weight of the critic's loss.
+    vf_coef: Weight = 1.0  # Weight of the critic's loss. Ours has a 0.5, so the paper's 1 is 2.
 
     # Additions that many implementations make.
     max_grad_norm: Positive = 0.5  # Longer gradients are shortened to this.
@@ -100,6 +100,12 @@ class Args:
     @property
     def num_iterations(self) -> int:
         return int(self.total_timesteps) // self.batch_size
+
+    @classmethod
+    def paper(cls, env_id: str = env_id, **changes: Any) -> "Args":
+        """What --paper gives: its Table 4, no additions, and a vf_coef that undoes our 0.5."""
+        own: dict[str, Any] = {"vf_coef": 2, "norm_adv": False, "max_grad_norm": 1e30}
+        return cls(env_id=env_id, **own | {"precision": "float32"} | changes)
 
 
 def learn(
@@ -470,15 +476,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
     options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
     options["triton.cudagraphs"] = torch.cuda.is_initialized()
-    fast = torch.compile(function, fullgraph=True, options=options)
+    # The first call is plain, as the compiler cannot follow torch's first search for a KL formula.
+    now, fast = function, torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
-        nonlocal fast
+        nonlocal now, fast
         try:
-            return fast(*arguments)
+            chosen, now = now, fast
+            return chosen(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
-            fast = function
+            now = fast = function
         return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
@@ -1038,6 +1046,7 @@ class Command:
     args: Annotated[Args, tyro.conf.arg(name="")]
     # For the environment: key=value key=value
     env_kwargs: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
+    paper: bool = False  # Start a new run from the paper's setting. Other flags override it.
     resume: Path | None = None  # Go on with the run in this folder, with its settings.
     evaluate: Path | None = None  # Play the agent in this folder, with its settings.
     episodes: int = 10  # With --evaluate: how many episodes to play.
@@ -1054,6 +1063,8 @@ def run_command(command: Command) -> None:
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
         saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
+    elif command.paper:  # The same, with the paper's.
+        command = tyro.cli(Command, default=Command(Args.paper(command.args.env_id)))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:

@@ -95,10 +95,8 @@ class Args:
     norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards so that returns have a spread of about 1.
-    reward_clip: Weight = 0.0  # A limit on scaled rewards, which can hide a final one. 0: none.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
-    max_kl: Weight = 0.0  # End the passes once the policy has drifted this far. 0: never.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
@@ -123,6 +121,15 @@ class Args:
         """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
         rollouts = min(max(self.num_iterations, 16), 500)
         return self.learning_rate or round(4e-4 * math.sqrt(500 / rollouts), 5)
+
+    @classmethod
+    def paper(cls, env_id: str = env_id, **changes: Any) -> "Args":
+        """What --paper gives: its Table 6. Of the additions, only norm_obs and norm_reward stay."""
+        own: dict[str, Any] = {"total_timesteps": 10**7, "num_steps": 2048, "num_minibatches": 512}
+        own |= {"learning_rate": 3e-4, "anneal_lr": False, "gamma": 0.99, "gae_lambda": 0.95}
+        own |= {"max_grad_norm": 1e30, "norm_adv": False, "recompute_adv": False, "stagger": False}
+        own |= {"norm_critic": False, "critic_lr_scale": 1, "bound_coef": 0, "init_log_std": 0}
+        return cls(env_id=env_id, **own | changes)
 
 
 def learn(
@@ -160,8 +167,6 @@ def learn(
             for rows in order.tensor_split(args.num_minibatches):
                 fast_update(agent, training.adam, batch, rows, args)
             agent.eval()
-            if args.max_kl and drift(agent.policy(batch.obs), batch).mean() > args.max_kl:
-                break  # The policy has drifted too far to learn more from these samples.
 
         # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
         losses = diagnose(agent, batch, args)
@@ -433,7 +438,7 @@ def mlp(
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     norm = [nn.LayerNorm(width, elementwise_affine=False)] if layer_norm else []
-    activation = {"tanh": Tanh, "relu": nn.ReLU}[kind]
+    activation = {"tanh": nn.Tanh, "relu": nn.ReLU}[kind]
     return nn.Sequential(first, *norm, activation(), second, *norm, activation(), last)
 
 
@@ -511,8 +516,7 @@ class RewardScaler(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.gamma, self.clip = args.gamma, args.reward_clip or math.inf
-        self.returns, self.running = Normaliser(1), np.zeros(args.num_envs)
+        self.gamma, self.returns, self.running = args.gamma, Normaliser(1), np.zeros(args.num_envs)
 
     def forward(self, rollout: Rollout) -> Tensor:
         returns = rollout.reward.numpy().copy()  # NumPy is quicker than torch at small steps.
@@ -522,15 +526,8 @@ class RewardScaler(nn.Module):
         self.returns.observe(torch.as_tensor(returns)[rollout.real][:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
         spread = self.returns.var.sqrt().maximum(self.returns.mean.abs() / 5)
-        # No centring: a shift in the rewards would change whether staying alive pays.
-        return (rollout.reward / spread).nan_to_num(0).clamp(-self.clip, self.clip)
-
-
-class Tanh(nn.Tanh):
-    def forward(self, input: Tensor) -> Tensor:
-        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
-        large = input.numel() > 10_000 and not torch.compiler.is_compiling()
-        return 2 * torch.sigmoid(2 * input) - 1 if large else input.tanh()
+        # A shift would change whether staying alive pays, and a clip could hide a final reward.
+        return (rollout.reward / spread).nan_to_num(0)
 
 
 class Adam(nn.Module):
@@ -578,15 +575,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
     options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
     options["triton.cudagraphs"] = torch.cuda.is_initialized()
-    fast = torch.compile(function, fullgraph=True, options=options)
+    # The first call is plain, as the compiler cannot follow torch's first search for a KL formula.
+    now, fast = function, torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
-        nonlocal fast
+        nonlocal now, fast
         try:
-            return fast(*arguments)
+            chosen, now = now, fast
+            return chosen(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
-            fast = function
+            now = fast = function
         return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
@@ -625,12 +624,13 @@ class FlatEnv(gym.Wrapper):
         super().__init__(env)
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
         self.observation_space = spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float64)
-        self.steps_to_cut = 0  # See Simulator.cut_after.
+        self.steps_to_cut = 0  # The Simulator sets this, to stagger the copies.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
             vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
+        self.steps_to_cut = self.steps_to_cut if seed is None else 0  # A seed starts a new run.
         obs, _ = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), {}
 
@@ -669,13 +669,7 @@ class Simulator:
         # A shorter episode fits in a rollout, and of a longer one the run has too few to spare.
         longest = args.num_iterations * args.num_steps // 4 if args.stagger and self.flat else 0
         self.worth_staggering = range(args.num_steps + 1, longest)
-        self.cut_after(self.length)
-
-    def cut_after(self, steps: np.ndarray) -> None:
-        """Have each copy cut its episode short after so many steps (N,). With 0, it does not."""
-        self.steps_to_cut = steps.copy()
-        if self.flat:
-            self.envs.unwrapped.set_attr("steps_to_cut", steps.tolist())
+        self.steps_to_cut = np.zeros(self.n, int)  # Each copy cuts its episode when this hits 0.
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
@@ -694,7 +688,8 @@ class Simulator:
         if ended.any():
             # Stagger copies that run in step, or each update sees just one stretch of the episode.
             if ended.mean() > 0.5 and int(self.length.max()) in self.worth_staggering:
-                self.cut_after(self.length * np.arange(self.n) // self.n)
+                self.steps_to_cut = self.length * np.arange(self.n) // self.n
+                self.envs.unwrapped.set_attr("steps_to_cut", self.steps_to_cut.tolist())
             self.finish(self.scored[-1], info.get("final_info", info))
             self.score[ended] = self.length[ended] = 0
         if ended.any() and not self.late:  # There, obs already belongs to the next episode.
@@ -910,9 +905,9 @@ FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0, "stagger": False}
-OLDER_SETTINGS |= {"norm_critic": False, "critic_lr_scale": 1.0, "bound_coef": 0.0}
-OLDER_SETTINGS |= {"std_lr_scale": 1.0, "max_kl": 0.0, "init_noise": 0.7}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_critic": False}
+OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "std_lr_scale": 1.0, "bound_coef": 0.0}
+RETIRED = {"workers", "reward_clip", "max_kl"}  # Settings that only an older checkpoint has.
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
 
 
@@ -1180,12 +1175,12 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     script = checkpoint.get("script", "another program")
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
-    checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
     if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
         state = checkpoint["state"]["agent"]
         mean, var = state["normaliser.mean"], state["normaliser.var"]
         var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
-    return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
+    settings = {name: x for name, x in checkpoint["settings"].items() if name not in RETIRED}
+    return checkpoint | {"settings": OLDER_SETTINGS | settings}
 
 
 def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tuple[Args, dict]:
@@ -1318,6 +1313,7 @@ class Command:
     args: Annotated[Args, tyro.conf.arg(name="")]
     # For the environment: key=value key=value
     env_kwargs: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
+    paper: bool = False  # Start a new run from the paper's setting. Other flags override it.
     resume: Path | None = None  # Go on with the run in this folder, with its settings.
     evaluate: Path | None = None  # Play the agent in this folder, with its settings.
     episodes: int = 10  # With --evaluate: how many episodes to play.
@@ -1334,6 +1330,8 @@ def run_command(command: Command) -> None:
         # Read the flags again, with the run's settings as defaults. An empty id was not typed.
         saved, checkpoint = reopen(folder, {"env_id": "", "env_kwargs": {}}, set())
         command = tyro.cli(Command, default=Command(saved))
+    elif command.paper:  # The same, with the paper's.
+        command = tyro.cli(Command, default=Command(Args.paper(command.args.env_id)))
     args = replace(command.args, env_kwargs=parse_env_kwargs(tree_leaves(command.env_kwargs)))
     changes = {name: x for name, x in vars(args).items() if name != "run_dir" and x != ""}
     if command.evaluate:

@@ -80,8 +80,8 @@ class Args:
     num_minibatches: Count = 4  # Gradient steps in each pass.
     learning_rate: Positive = 1e-3  # Adam's step size.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
-    gamma: Fraction = 0.999  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: Fraction = 0.9  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gamma: Fraction = 0.997  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
+    gae_lambda: Fraction = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     objective: Literal["clip", "kl-penalty"] = "clip"  # What keeps the policy near the old one.
     clip_coef: Positive = 0.2  # For clip: how far from 1 the ratio may go and still gain.
     kl_target: Positive = 0.01  # For kl-penalty: the KL per rollout that the penalty adapts to.
@@ -95,7 +95,6 @@ class Args:
     norm_adv: bool = True  # Give each rollout's advantages mean 0 and spread 1.
     norm_obs: bool = True  # Give each observation feature mean 0 and spread 1.
     norm_reward: bool = True  # Scale rewards so that returns have a spread of about 1.
-    reward_clip: Weight = 0.0  # A limit on scaled rewards, which can hide a final one. 0: none.
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: Positive = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
@@ -401,7 +400,7 @@ def mlp(
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     norm = [nn.LayerNorm(width, elementwise_affine=False)] if layer_norm else []
-    activation = {"tanh": Tanh, "relu": nn.ReLU}[kind]
+    activation = {"tanh": nn.Tanh, "relu": nn.ReLU}[kind]
     return nn.Sequential(first, *norm, activation(), second, *norm, activation(), last)
 
 
@@ -473,8 +472,7 @@ class RewardScaler(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.gamma, self.clip = args.gamma, args.reward_clip or math.inf
-        self.returns, self.running = Normaliser(1), np.zeros(args.num_envs)
+        self.gamma, self.returns, self.running = args.gamma, Normaliser(1), np.zeros(args.num_envs)
 
     def forward(self, rollout: Rollout) -> Tensor:
         returns = rollout.reward.numpy().copy()  # NumPy is quicker than torch at small steps.
@@ -484,15 +482,8 @@ class RewardScaler(nn.Module):
         self.returns.observe(torch.as_tensor(returns)[rollout.real][:, None])
         # The floor keeps rewards that hardly vary, like 100 +- 1, from all becoming huge.
         spread = self.returns.var.sqrt().maximum(self.returns.mean.abs() / 5)
-        # No centring: a shift in the rewards would change whether staying alive pays.
-        return (rollout.reward / spread).nan_to_num(0).clamp(-self.clip, self.clip)
-
-
-class Tanh(nn.Tanh):
-    def forward(self, input: Tensor) -> Tensor:
-        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
-        large = input.numel() > 10_000 and not torch.compiler.is_compiling()
-        return 2 * torch.sigmoid(2 * input) - 1 if large else input.tanh()
+        # A shift would change whether staying alive pays, and a clip could hide a final reward.
+        return (rollout.reward / spread).nan_to_num(0)
 
 
 class Adam(nn.Module):
@@ -540,15 +531,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
     options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
     options["triton.cudagraphs"] = torch.cuda.is_initialized()
-    fast = torch.compile(function, fullgraph=True, options=options)
+    # The first call is plain, as the compiler cannot follow torch's first search for a KL formula.
+    now, fast = function, torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
-        nonlocal fast
+        nonlocal now, fast
         try:
-            return fast(*arguments)
+            chosen, now = now, fast
+            return chosen(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
-            fast = function
+            now = fast = function
         return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
@@ -589,12 +582,13 @@ class FlatEnv(gym.Wrapper):
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
         self.observation_space = spaces.Box(-np.inf, np.inf, (count_features(space),), np.float64)
         self.masks, self.method = masks, mask_method(env)
-        self.steps_to_cut = 0  # See Simulator.cut_after.
+        self.steps_to_cut = 0  # The Simulator sets this, to stagger the copies.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
             vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
+        self.steps_to_cut = self.steps_to_cut if seed is None else 0  # A seed starts a new run.
         obs, info = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), self.mask(obs, info)
 
@@ -640,13 +634,7 @@ class Simulator:
         # A shorter episode fits in a rollout, and of a longer one the run has too few to spare.
         longest = args.num_iterations * args.num_steps // 4 if args.stagger and self.flat else 0
         self.worth_staggering = range(args.num_steps + 1, longest)
-        self.cut_after(self.length)
-
-    def cut_after(self, steps: np.ndarray) -> None:
-        """Have each copy cut its episode short after so many steps (N,). With 0, it does not."""
-        self.steps_to_cut = steps.copy()
-        if self.flat:
-            self.envs.unwrapped.set_attr("steps_to_cut", steps.tolist())
+        self.steps_to_cut = np.zeros(self.n, int)  # Each copy cuts its episode when this hits 0.
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
@@ -666,7 +654,8 @@ class Simulator:
         if ended.any():
             # Stagger copies that run in step, or each update sees just one stretch of the episode.
             if ended.mean() > 0.5 and int(self.length.max()) in self.worth_staggering:
-                self.cut_after(self.length * np.arange(self.n) // self.n)
+                self.steps_to_cut = self.length * np.arange(self.n) // self.n
+                self.envs.unwrapped.set_attr("steps_to_cut", self.steps_to_cut.tolist())
             self.finish(self.scored[-1], info.get("final_info", info))
             self.score[ended] = self.length[ended] = 0
         if ended.any() and not self.late:  # There, obs already belongs to the next episode.
@@ -963,8 +952,9 @@ FILE = Path(globals().get("__file__", os.devnull))  # A notebook has no file.
 TEXT = FILE.read_text("utf-8").encode()
 SOURCE = hashlib.sha256(TEXT).hexdigest()[:12]  # Reports tell edited copies apart by this.
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"batched": False, "reward_clip": 10.0, "stagger": False}
-OLDER_SETTINGS |= {"norm_critic": False, "critic_lr_scale": 1.0, "action_masks": "info"}
+OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_critic": False}
+OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "action_masks": "info"}
+RETIRED = {"workers", "reward_clip"}  # Settings that only an older checkpoint has.
 FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile", "async_envs"}
 
 
@@ -1230,12 +1220,12 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     script = checkpoint.get("script", "another program")
     require(script == SCRIPT, f"{path} was written by {script}. Open it with that.")
     require(checkpoint["format"] <= FORMAT, f"{path} needs a newer {SCRIPT}.py.")
-    checkpoint["settings"].pop("workers", None)  # Older runs have this, which is ppolab's now.
     if checkpoint["format"] < 3:  # Its normaliser added these to each variance.
         state = checkpoint["state"]["agent"]
         mean, var = state["normaliser.mean"], state["normaliser.var"]
         var += 1e-8 + checkpoint["settings"].pop("constant_var", 0) * (var <= (1e-6 * mean) ** 2)
-    return checkpoint | {"settings": OLDER_SETTINGS | checkpoint["settings"]}
+    settings = {name: x for name, x in checkpoint["settings"].items() if name not in RETIRED}
+    return checkpoint | {"settings": OLDER_SETTINGS | settings}
 
 
 def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tuple[Args, dict]:

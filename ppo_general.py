@@ -85,8 +85,8 @@ class Args:
     num_minibatches: Count = 4  # Gradient steps in each pass. With memory, num_envs at most.
     learning_rate: Positive | None = None  # Adam's step size. Default: 4e-4, more in a short run.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
-    gamma: Fraction | None = None  # Discount. Default: 0.995, or 0.999 if all actions are discrete.
-    gae_lambda: Fraction | None = None  # GAE's lambda. Default: 0.82, or 0.9 if all are discrete.
+    gamma: Fraction | None = None  # Discount. Default: 0.995, or 0.997 if all actions are discrete.
+    gae_lambda: Fraction | None = None  # GAE's lambda. Default: 0.82, or 0.95 if all are discrete.
     clip_coef: Positive = 0.2  # How far from 1 the ratio may go and still gain.
     ent_coef: Weight = 0.0  # Bonus for a random policy. More keeps exploring for longer.
     vf_coef: Weight = 0.5  # Weight of the critic's loss.
@@ -187,7 +187,7 @@ class Training:
         lr_scales = dict.fromkeys(agent.critic.parameters(), args.critic_lr_scale)
         self.adam = Adam(agent, lr_scales | {agent.log_std: args.std_lr_scale})
         # The usual values are those of ppo_continuous.py, or else of ppo_discrete.py.
-        gamma, lam = (0.995, 0.82) if len(agent.log_std) else (0.999, 0.9)
+        gamma, lam = (0.995, 0.82) if len(agent.log_std) else (0.997, 0.95)
         self.gamma = gamma if args.gamma is None else args.gamma
         self.lam = lam if args.gae_lambda is None else args.gae_lambda
         self.reward_scaler = RewardScaler(args.num_envs, self.gamma)
@@ -630,7 +630,7 @@ def mlp(
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     norm = [nn.LayerNorm(width, elementwise_affine=False)] if layer_norm else []
-    activation = {"tanh": Tanh, "relu": nn.ReLU}[kind]
+    activation = {"tanh": nn.Tanh, "relu": nn.ReLU}[kind]
     return nn.Sequential(first, *norm, activation(), second, *norm, activation(), last)
 
 
@@ -810,13 +810,6 @@ class RewardScaler(nn.Module):
         return (rollout.reward / spread).nan_to_num(0)
 
 
-class Tanh(nn.Tanh):
-    def forward(self, input: Tensor) -> Tensor:
-        """tanh(x) = 2 * sigmoid(2x) - 1. On large tensors, torch's own takes a CPU much longer."""
-        large = input.numel() > 10_000 and not torch.compiler.is_compiling()
-        return 2 * torch.sigmoid(2 * input) - 1 if large else input.tanh()
-
-
 class Adam(nn.Module):
     """Adam (Kingma and Ba, 2015), written out because torch.optim's would split the compiled graph.
 
@@ -862,15 +855,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.trace_autograd_ops = True  # This lets the gradient into the graph.
     options: Any = {"cpp.use_decompose_tanh": True, "size_asserts": False}  # Each saves some time.
     options["triton.cudagraphs"] = torch.cuda.is_initialized()
-    fast = torch.compile(function, fullgraph=True, options=options)
+    # The first call is plain, as the compiler cannot follow torch's first search for a KL formula.
+    now, fast = function, torch.compile(function, fullgraph=True, options=options)
 
     def call(*arguments: Any) -> Any:
-        nonlocal fast
+        nonlocal now, fast
         try:
-            return fast(*arguments)
+            chosen, now = now, fast
+            return chosen(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             print(f"Cannot compile, so running uncompiled and slower: {repr(error)[:100]}")
-            fast = function
+            now = fast = function
         return function(*arguments)  # A real bug comes up again here, with its own traceback.
 
     return call
@@ -913,12 +908,13 @@ class FlatEnv(gym.Wrapper):
         self.space, self.trainer, self.metadata = space, trainer, env.metadata | {"flat": True}
         self.observation_space = spaces.Box(-np.inf, np.inf, (count_features(space),), np.float64)
         self.masks, self.method = masks, mask_method(env)
-        self.steps_to_cut = 0  # See Simulator.cut_after.
+        self.steps_to_cut = 0  # The Simulator sets this, to stagger the copies.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         if seed is not None and os.getpid() != self.trainer:
             seed_everything(seed)  # Or all processes would draw the same global random numbers.
             vars(sys.modules[__name__])["RunError"] = RunError  # Or it could not be sent back.
+        self.steps_to_cut = self.steps_to_cut if seed is None else 0  # A seed starts a new run.
         obs, info = self.env.reset(seed=seed, options=options)
         return flatten(self.space, obs), self.mask(obs, info)
 
@@ -964,13 +960,7 @@ class Simulator:
         # A shorter episode fits in a rollout, and of a longer one the run has too few to spare.
         longest = args.num_iterations * args.num_steps // 4 if args.stagger and self.flat else 0
         self.worth_staggering = range(args.num_steps + 1, longest)
-        self.cut_after(self.length)
-
-    def cut_after(self, steps: np.ndarray) -> None:
-        """Have each copy cut its episode short after so many steps (N,). With 0, it does not."""
-        self.steps_to_cut = steps.copy()
-        if self.flat:
-            self.envs.unwrapped.set_attr("steps_to_cut", steps.tolist())
+        self.steps_to_cut = np.zeros(self.n, int)  # Each copy cuts its episode when this hits 0.
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, ...]:
         """Gives (reward, next_obs, terminated, ended, real), each with N rows."""
@@ -990,7 +980,8 @@ class Simulator:
         if ended.any():
             # Stagger copies that run in step, or each update sees just one stretch of the episode.
             if ended.mean() > 0.5 and int(self.length.max()) in self.worth_staggering:
-                self.cut_after(self.length * np.arange(self.n) // self.n)
+                self.steps_to_cut = self.length * np.arange(self.n) // self.n
+                self.envs.unwrapped.set_attr("steps_to_cut", self.steps_to_cut.tolist())
             self.finish(self.scored[-1], info.get("final_info", info))
             self.score[ended] = self.length[ended] = 0
         if ended.any() and not self.late:  # There, obs already belongs to the next episode.

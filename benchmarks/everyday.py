@@ -43,15 +43,15 @@ import tyro
 
 from benchmarks import real_tasks
 from ppolab.batch import check_workers
-from ppolab.summaries import RETIRED, with_step_size
+from ppolab.summaries import retired, with_step_size
 from ppolab.text import markdown
-from ppolab.verdicts import better_side
+from ppolab.verdicts import judge
 
 RESULTS = Path(__file__).parent / "everyday-results"
 SB3, OURS = "sb3", "ours"
 OTHER_SCRIPTS = {"ppo-b": "ppo_b_mujoco", "dice": "dice_ppo"}  # For the continuous tasks.
 _NAMES = {SB3: "SB3", OURS: "PPO", "ppo-b": "PPO-B", "dice": "DiCE"}
-SEEDS = (1, 2, 3)
+SEEDS = (1, 2, 3, 4, 5)
 EVALUATION_SEEDS = range(1_000_000, 1_000_020)
 LONGEST_EPISODE = 2_000  # For a task with no time limit of its own.
 
@@ -75,15 +75,17 @@ TASKS = {
     "MountainCar": Task("MountainCar-v0", _DISCRETE, 100_000),
     "FrozenLake": Task("FrozenLake-v1", _DISCRETE, 30_000),
     "Taxi": Task("Taxi-v4", _DISCRETE, 60_000, held_out=True),
-    "DoorKey": Task("minigrid:MiniGrid-DoorKey-5x5-v0", _DISCRETE, 30_000, True, "minigrid"),
+    "DoorKey": Task("minigrid:MiniGrid-DoorKey-5x5-v0", _DISCRETE, 30_000, needs="minigrid"),
+    "LavaGap": Task("minigrid:MiniGrid-LavaGapS6-v0", _DISCRETE, 30_000, True, "minigrid"),
     "Harvest": Task("benchmarks.everyday_tasks:Harvest-v0", _DISCRETE, 80_000),
     "LunarLander": Task("LunarLander-v3", _DISCRETE, 200_000, needs="Box2D"),
     "Dial": Task("benchmarks.everyday_tasks:Dial-v0", _CONTINUOUS, 20_000),
     "Pendulum": Task("Pendulum-v1", _CONTINUOUS, 100_000),
     "MountainCarContinuous": Task("MountainCarContinuous-v0", _CONTINUOUS, 100_000),
-    "LunarLanderContinuous": Task("LunarLanderContinuous-v3", _CONTINUOUS, 100_000, True, "Box2D"),
+    "LunarLanderContinuous": Task("LunarLanderContinuous-v3", _CONTINUOUS, 100_000, needs="Box2D"),
     "BipedalWalker": Task("BipedalWalker-v3", _CONTINUOUS, 100_000, True, "Box2D"),
     "InvertedPendulum": Task("InvertedPendulum-v5", _CONTINUOUS, 20_000),
+    "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", _CONTINUOUS, 50_000, held_out=True),
     "Reacher": Task("Reacher-v5", _CONTINUOUS, 60_000, held_out=True),
     "Swimmer": Task("Swimmer-v5", _CONTINUOUS, 200_000),
     "Hopper": Task("Hopper-v5", _CONTINUOUS, 100_000),
@@ -226,7 +228,8 @@ def changes(contender: str, stored: Run) -> list[str]:
         now = settings(contender, TASKS[stored["task"]], stored.get("flags", {}))
     except TypeError:  # A flag that the script no longer has.
         return ["flags"]
-    then = {name: x for name, x in stored["settings"].items() if name not in RETIRED}
+    gone = retired(OTHER_SCRIPTS.get(contender, TASKS[stored["task"]].script))
+    then = {name: x for name, x in stored["settings"].items() if name not in gone}
     return sorted(name for name in now | then if now.get(name, ...) != then.get(name, ...))
 
 
@@ -239,8 +242,7 @@ def load(contender: str, results: Path = RESULTS) -> list[Run]:
 
 
 def verdict(scores: Sequence[float], rivals: Sequence[float]) -> str:
-    side = better_side(np.array(scores, float), np.array(rivals, float))
-    return {1: "better", 0: "too close to tell", -1: "worse"}[side]
+    return judge(np.array(scores, float), np.array(rivals, float))
 
 
 def _cell(scores: Sequence[float]) -> str:
@@ -304,14 +306,13 @@ def rule_score(name: str) -> float | None:
     return score(TASKS[name].env_id, lambda obs, info: rule(obs))
 
 
-def methods_table(results: Path = RESULTS) -> str:
+def methods_table(results: Path = RESULTS, only_with_rules: bool = False) -> str:
     """Markdown: PPO, PPO-B and DiCE on the continuous tasks, beside any simple rule."""
     runs = {x: [y for y in load(x, results) if y["seed"] in SEEDS] for x in (OURS, *OTHER_SCRIPTS)}
     rows = []
     for name in TASKS:
         scores = [[x["score"] for x in own if x["task"] == name] for own in runs.values()]
-        if any(scores[1:]):
-            rule = rule_score(name)
+        if any(scores[1:]) and ((rule := rule_score(name)) is not None or not only_with_rules):
             rows.append([_label(name), *map(_cell, scores), "" if rule is None else _cell([rule])])
     return markdown(["Task", *(_NAMES[x] for x in runs), "A simple rule"], rows)
 

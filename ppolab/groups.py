@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ppolab.scripts import older_settings
-from ppolab.summaries import INCIDENTAL, RETIRED, with_step_size
+from ppolab.summaries import INCIDENTAL, retired, with_step_size
 
 Summary = dict[str, Any]
 Groups = dict[str, dict[str, list[Summary]]]  # Task, then method, then one summary for each seed.
@@ -49,7 +49,7 @@ def _comparable(script: str, runs: list[Summary]) -> list[dict[str, Any]]:
     ignored = INCIDENTAL | {"env_id", "env_kwargs", "seed"}
     # A retired setting tells apart only the runs that have it.
     ignored |= {
-        k for k in RETIRED if not any(_differences([{k: x[k]} for x in settings if k in x]))
+        k for k in retired(script) if not any(_differences([{k: x[k]} for x in settings if k in x]))
     }
     settings = [{k: x for k, x in own.items() if k not in ignored} for own in settings]
     if len({own.get("learning_rate") is None for own in settings}) > 1:

@@ -14,12 +14,12 @@ import numpy as np
 
 from ppolab.scripts import ROOT, SCRIPTS, flags, older_settings
 from ppolab.summaries import (
-    RETIRED,
     RETURN,
     Score,
     is_result,
     read_curves,
     read_json,
+    retired,
     score,
     thinned,
     with_step_size,
@@ -119,7 +119,9 @@ class Record:
         then = self.defaults()
         # An older run's own script lacks the settings that came later, and today's the retired.
         taken = (
-            self.result["settings"].keys() if self._own_script() else self.settings.keys() - RETIRED
+            self.result["settings"].keys()
+            if self._own_script()
+            else self.settings.keys() - retired(self.script)
         )
         chosen = {k: x for k, x in self.settings.items() if k in taken and x != then.get(k, ...)}
         typed = {name: x for name, x in (chosen | changes).items() if x not in (None, {}, [])}

@@ -12,8 +12,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 # Settings that choose where and how fast a run happens, and not what it is.
 INCIDENTAL = {"run_dir", "device", "threads", "compile", "async_envs", "workers", "agent"}
-# Settings that older runs hold, and today's scripts lack.
-RETIRED = {"constant_var", "workers"}
 RETURN = "charts/episodic_return"
 POINTS = 40
 _STEP_BY_BUDGET = "ppo_continuous", "ppo_b_mujoco", "dice_ppo", "ppo_general"
@@ -39,6 +37,12 @@ def is_result(content: Any) -> bool:
         }:
             return isinstance(content.get("reward_last_tenth"), int | float | None)
     return False
+
+
+def retired(script: str) -> set[str]:
+    """Settings that older runs of a script hold, and that it lacks today."""
+    own = {"ppo_b_mujoco": {"max_kl"}, "dice_sac": {"diversity_batch_size"}}
+    return {"constant_var", "workers", "reward_clip"} | own.get(script, set())
 
 
 def with_step_size(script: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from ppolab.measure import BY_RETURN, Measure
 from ppolab.scripts import optional
 from ppolab.text import number, verbatim
 
+ALIKE, UNDECIDED = "no difference that matters", "too close to tell"
+MATTERS = 0.1  # The share of the baseline's score from which a difference matters.
+
 
 def _stats() -> Any:
     return optional("scipy.stats", "a verdict")
@@ -34,6 +37,22 @@ def better_side(new: np.ndarray, old: np.ndarray) -> int:
         return 0
     gain = new.mean() - old.mean()
     return int(np.sign(gain)) if abs(gain) > welch_margin([new, old], [1, -1]) else 0
+
+
+def difference(new: np.ndarray, old: np.ndarray) -> tuple[float, float]:
+    """Welch's 95% interval for how far the new scores' mean lies above the old ones'."""
+    gain, margin = new.mean() - old.mean(), welch_margin([new, old], [1, -1])
+    return gain - margin, gain + margin
+
+
+def judge(new: np.ndarray, old: np.ndarray) -> str:
+    """The verdict on the new scores, where higher is better."""
+    if side := better_side(new, old):
+        return "better" if side > 0 else "worse"
+    if min(len(new), len(old)) < 2:
+        return UNDECIDED
+    small = max(map(abs, difference(new, old))) <= MATTERS * abs(old.mean())
+    return ALIKE if small else UNDECIDED
 
 
 def _bounds(tasks: list[np.ndarray]) -> tuple[float, float]:
@@ -78,15 +97,13 @@ def verdict(
     if min(len(new), len(old)) < 2:
         return f"{name} against {base}: too close to tell from {seeds} (each needs two): {scores}."
     if np.array_equal(new, old):
-        return f"{name} against {base}: too close to tell. Every seed scored the same: {scores}."
-    gain, margin = new.mean() - old.mean(), welch_margin([new, old], [1, -1])
-    evidence = (
-        f"{scores}, and the difference is {number(gain - margin)} to {number(gain + margin)} "
-        f"(95% interval, {seeds})."
-    )
-    if not better_side(new, old):
-        return f"{name} against {base}: too close to tell: {evidence}"
-    return f"{name} is {'better' if measure.sign * gain > 0 else 'worse'} than {base}: {evidence}"
+        return f"{name} against {base}: {ALIKE}. Every seed scored the same: {scores}."
+    low, high = map(number, difference(new, old))
+    evidence = f"{scores}, and the difference is {low} to {high} (95% interval, {seeds})."
+    outcome = judge(measure.sign * new, measure.sign * old)
+    if outcome in (ALIKE, UNDECIDED):
+        return f"{name} against {base}: {outcome}: {evidence}"
+    return f"{name} is {outcome} than {base}: {evidence}"
 
 
 def against_baseline(groups: Groups, measure: Measure) -> str:

@@ -15,6 +15,12 @@ from helpers import ALL, ROOT, each, having, run_python, same_state, saved, tiny
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    """Torch remembers each KL formula that it has looked up, and cannot compile the search."""
+    monkeypatch.setattr(torch.distributions.kl, "_KL_MEMOIZE", {})
+
+
 def exact(script):
     return {"precision": "float32"} if script in (dice_sac, ppo_b_atari) else {}
 
@@ -43,8 +49,11 @@ def test_a_missing_compiler_costs_one_line():
     assert same_state(saved("run")["state"]["agent"], train(ppo_discrete)[0].state_dict())
 
 
-@each([ppo_discrete, ppo_continuous, ppo_b_mujoco])
-def test_the_update_is_one_graph_that_is_traced_once(script, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("script", "objective"),
+    [(ppo_discrete, "clip"), (ppo_continuous, "kl-penalty"), (ppo_b_mujoco, "barrier")],
+)
+def test_the_update_is_one_graph_that_is_traced_once(script, objective, monkeypatch, capsys):
     """Tracing finds breaks and recompiles, and costs far less than generating code."""
     graphs, compile = [], torch.compile
 
@@ -52,7 +61,7 @@ def test_the_update_is_one_graph_that_is_traced_once(script, monkeypatch, capsys
         return compile(function, backend=lambda graph, _: graphs.append(graph) or graph, **rest)
 
     monkeypatch.setattr(torch, "compile", trace)
-    train(script, compile=True, **exact(script))
+    train(script, compile=True, objective=objective)
     assert len(graphs) == 1 and "uncompiled" not in capsys.readouterr().out
 
 

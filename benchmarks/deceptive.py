@@ -1,8 +1,7 @@
 """A claim and its controls: is it diversity that finds a large prize, hidden behind a small one?
 
-    pip install -r requirements.txt matplotlib
-    python examples/deceptive.py --layouts corridor:2:30 --seeds 4
-    python examples/deceptive.py --layouts trap:2:30 maze:2:8 --out paths.png --counts counts.jsonl
+    python -m benchmarks.deceptive --layouts corridor:2:30 --seeds 4
+    python -m benchmarks.deceptive --layouts trap:2:30 --out paths.png --counts counts.jsonl
 
 Every method gets the same number of steps. A seed counts for a method if, after training, one of
 its agents walks to the far prize by its likeliest actions. The figure shows every agent's walk.
@@ -34,12 +33,9 @@ import tyro
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))  # For a clone that is not installed.
-sys.path.append(str(Path(__file__).resolve().parents[1] / "lessons"))  # They are never installed.
-import tnb
-
 import dice_ppo
 import ppo_continuous
+from lessons import tnb
 
 SMALL, LARGE = 1.0, 10.0  # The prizes. Nothing else pays.
 
@@ -137,7 +133,6 @@ _BOTH: dict[str, Any] = {
     "norm_critic": True,
     "init_noise": 1.3,
     "init_log_std": None,
-    "reward_clip": 10.0,
     "batched": False,
     "stagger": False,
 }
