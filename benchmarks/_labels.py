@@ -2,8 +2,18 @@
 
 # No stored run depends on these words.
 _LABELS = {
-    "ppo_continuous": {"default": "PPO", "default-200k": "PPO", "kl-penalty-200k": "KL penalty"},
-    "ppo_b_mujoco": {"default": "PPO-B", "barrier-200k": "Barrier", "clip-200k": "Clip"},
+    "ppo_continuous": {
+        "default": "PPO",
+        "default-200k": "PPO",
+        "kl-penalty-200k": "KL penalty",
+        "earlier": "PPO, earlier code",
+    },
+    "ppo_b_mujoco": {
+        "default": "PPO-B",
+        "barrier-200k": "Barrier",
+        "clip-200k": "Clip",
+        "earlier": "PPO-B, earlier code",
+    },
     "ppo_b_atari": {
         "barrier-short": "Barrier, tuned on Breakout",
         "clip-short": "Clip, tuned on Breakout",
@@ -23,6 +33,7 @@ _LABELS = {
         "team-10-200k": "A team of 10",
         "weight-1.0-200k": "Weight 1",
         "weight-0.7-200k": "Weight 0.7",
+        "earlier": "DiCE, earlier code",
     },
     # These runs belong to no study, as they are of older code and too costly to repeat.
     "dice_sac": {

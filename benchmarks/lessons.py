@@ -1,4 +1,4 @@
-"""Run the lessons, and draw the figures and the table of docs/lessons.md.
+"""Run the lessons, and draw the figure and the table of docs/lessons.md.
 
     python -m benchmarks.lessons
     python -m benchmarks.lessons --rerun 3_ppo trpo
@@ -126,43 +126,20 @@ def draw_curves() -> None:
     figure.savefig(FIGURES / "lesson-curves.png", dpi=90)
 
 
-def draw_objectives(eps: float = 0.2, old_density: float = 0.5) -> None:
-    """J against the ratio, from the lessons' own functions, for a good action and a bad one."""
-    ppo, ppo_b, dice = load("3_ppo"), load("5_ppo_b"), load("6_dice")
-    mu, delta = ppo_b.Args.barrier_mu, ppo_b.Args.barrier_delta
-    ratio = torch.linspace(0.01, 2.2, 1000)
-    old_log_prob = torch.tensor(old_density).log()
-    distance = ppo_b.root_distance(old_log_prob + ratio.log(), old_log_prob)
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    for axes, adv in zip(figure.subplots(1, 2), (1.0, -1.0), strict=True):
-        # Less its value at r = 1, a constant with no gradient, so that all four curves meet there.
-        barrier = ppo_b.barrier_objective(ratio, adv, distance, mu, delta) - mu * np.log(delta)
-        axes.plot(ratio, ratio * adv, ":", color="grey", label="no limit")
-        axes.plot(ratio, ppo.clipped_objective(ratio, adv, eps), label="clip (3)")
-        axes.plot(ratio, barrier, color="C2", label="barrier (5)")
-        axes.plot(ratio, dice.two_side_clip(ratio, adv, eps), "--", label="two-side clip (6)")
-        axes.axvline(1, color="lightgrey", zorder=0)
-        axes.set(title=f"adv = {adv:+.0f}", xlabel="ratio r", ylabel="objective J")
-        axes.set_ylim(adv - 1.3, adv + 1.3)
-    handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(FIGURES / "lesson-objectives.png", dpi=90)
-
-
 def filled_guide() -> str:
     """The guide, with its table made from the stored runs."""
     rows = [
-        "| Lesson | Task | Steps | CPU seconds | Seed 1 | Seed 2 | Seed 3 |",
-        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
+        "| Lesson | Task | Steps | CPU seconds | Seeds 1 to 3 |",
+        "| --- | --- | ---: | ---: | --- |",
     ]
     for entry in ENTRIES:
         runs = entry.runs()
         if not runs:
-            rows.append(f"| `{entry.lesson}.py` | {entry.env_id} | not run | | | | |")
+            rows.append(f"| `{entry.lesson}.py` | {entry.env_id} | not run | | |")
             continue
         steps = runs[0]["args"]["total_timesteps"]
         seconds = np.mean([result["cpu_seconds"] for result in runs])
-        scores = " | ".join(f"{result['score']:.0f}" for result in runs)
+        scores = ", ".join(f"{result['score']:.0f}" for result in runs)
         rows.append(
             f"| `{entry.lesson}.py` | {entry.env_id} | {steps:,} | {seconds:.0f} | {scores} |"
         )
@@ -171,7 +148,7 @@ def filled_guide() -> str:
 
 
 def main(rerun: tuple[str, ...] = ()) -> None:
-    """Train whatever has no stored result, then redraw the guide's figures and refill its table.
+    """Train whatever has no stored result, then redraw the guide's figure and refill its table.
 
     Args:
         rerun: Lessons to train again although they are stored, such as 3_ppo.
@@ -191,7 +168,6 @@ def main(rerun: tuple[str, ...] = ()) -> None:
                     f"{entry.lesson} on {entry.env_id}, seed {seed}: {result['score']}", flush=True
                 )
     draw_curves()
-    draw_objectives()
     GUIDE.write_text(filled_guide(), encoding="utf-8")
 
 

@@ -27,6 +27,19 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EVERY_SEED = SUMMARIES / "README.md"
 _COUNTS = ROOT / "benchmarks/deceptive-counts.jsonl"  # From benchmarks.deceptive --counts.
 _MARKED = re.compile(r"<!-- table: ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
+_GENERAL_TASKS = (
+    "A score is the mean return of test episodes, with the likeliest actions. "
+    "[The benchmarks' guide](../README.md#memory-images-and-mixed-actions) describes the tasks."
+)
+_PURPOSES = {
+    "ppo_discrete.py": "PPO for discrete actions",
+    "ppo_continuous.py": "PPO for continuous actions",
+    "ppo_general.py": "PPO with memory, images and mixed actions",
+    "ppo_b_mujoco.py": "PPO-B for continuous actions",
+    "ppo_b_atari.py": "PPO-B for Atari games",
+    "dice_ppo.py": "DiCE on PPO, for either kind of action",
+    "dice_sac.py": "DiCE on SAC, and plain SAC",
+}
 
 
 def labelled(jobs: list[Job]) -> list[tuple[str, Job, Summary]]:
@@ -35,17 +48,26 @@ def labelled(jobs: list[Job]) -> list[tuple[str, Job, Summary]]:
     return [(_label(x.script, x.variant), x, run) for x in unique if (run := x.summary())]
 
 
+def kept_runs(file: str) -> list[tuple[str, Summary]]:
+    """Runs of older code, with their labels. Today's scripts lack some of their settings."""
+    runs = list(map(json.loads, json_lines(SUMMARIES / file)))
+    return [
+        (label, run)
+        for script, labels in _LABELS.items()
+        for variant, label in labels.items()
+        for run in runs
+        if run["name"].startswith(f"{script}/{variant}/")
+    ]
+
+
+def _grouped(found: list[tuple[str, Summary]]) -> Groups:
+    return group([run for _, run in found], [label for label, _ in found])
+
+
 def stored_runs(study: str) -> Groups:
-    found = labelled(STUDIES[study])
-    return group([run for _, _, run in found], [label for label, _, _ in found])
-
-
-def kept_sac_runs() -> Groups:
-    """These are found by their names, as today's script lacks one of their settings."""
-    runs = list(map(json.loads, json_lines(SUMMARIES / "dice_sac.jsonl")))
-    labels = _LABELS["dice_sac"].items()
-    found = [(x, label) for name, label in labels for x in runs if x["name"].split("/")[1] == name]
-    return group([run for run, _ in found], [label for _, label in found])
+    found = [(label, run) for label, _, run in labelled(STUDIES[study])]
+    # Until every run of today's defaults is made, those of earlier code stand beside them.
+    return _grouped(found + (kept_runs("earlier.jsonl") if study == "defaults" else []))
 
 
 def _cell(methods: dict[str, list[Summary]], name: str, base: str) -> str:
@@ -74,15 +96,23 @@ def _far_prizes() -> str:
     return markdown(["Seeds of ten that find the prize", *layouts], rows)
 
 
+def _scripts() -> str:
+    rows = []
+    for name, purpose in _PURPOSES.items():
+        text = (ROOT / name).read_text("utf-8")
+        lengths = text.partition("\n# ---- Parts")[0].count("\n"), text.count("\n")
+        rows.append([f"[`{name}`]({name})", purpose, *map(str, lengths)])
+    return markdown(["Script", "What it is for", "Lines of algorithm", "Lines in all"], rows)
+
+
 _TABLES: dict[str, Callable[[], str]] = {
     "claims": claims.table,
     "details": details.table,
-    "everyday": everyday.table,
     "far-prizes": _far_prizes,
     "four-goals": four_goals.table,
-    "general": general.table,
     "rules": lambda: everyday.methods_table(only_with_rules=True),
-    "sac": lambda: study_table(kept_sac_runs()),
+    "sac": lambda: study_table(_grouped(kept_runs("dice_sac.jsonl"))),
+    "scripts": _scripts,
 }
 
 
@@ -129,8 +159,9 @@ def every_seed() -> str:
         groups = stored_runs(study)
         parts += [f"## {study}", _commands(STUDIES[study]), score_table(groups)]
         parts.append(_against_the_first(groups))
-    parts += ["## DiCE-SAC", score_table(kept_sac_runs())]
-    parts += ["## PPO, PPO-B and DiCE on the everyday tasks", everyday.methods_table()]
+    parts += ["## DiCE-SAC", score_table(_grouped(kept_runs("dice_sac.jsonl")))]
+    parts += ["## Everyday tasks", everyday.table(), everyday.methods_table()]
+    parts += ["## ppo_general.py", _GENERAL_TASKS, general.table()]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""What a run's curves say, and what to try next. docs/curves.md explains each rule.
+"""What a run's curves say, and what to try next. docs/runs.md explains each rule.
 
 The rules stand in the order of their causes: one fault often brings the signs of later ones.
 """
@@ -18,7 +18,7 @@ _EXPLAINED, _END = "losses/explained_variance", (0.8, 1)
 
 
 class Finding(NamedTuple):
-    sign: str  # Its row in docs/curves.md.
+    sign: str  # Its row in docs/runs.md.
     text: str
     changes: dict[str, Any]  # The settings to try next, if any can help.
     sure: bool = True  # If not, it is no warning: the curves cannot tell.

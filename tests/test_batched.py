@@ -268,11 +268,6 @@ def test_the_logs_of_a_large_batch_draw_on_every_copy(monkeypatch):
     assert len(seen[-1]) <= 4096 and seen[-1].mean() == pytest.approx(0.5, abs=0.01)
 
 
-def test_the_tanh_of_large_batches_is_tanh():
-    x = torch.linspace(-20, 20, 20_001)
-    torch.testing.assert_close(ppo_continuous.Tanh()(x), x.tanh())
-
-
 def infos(script, agent, envs, args, key):
     """What `collect` would get for the key in each environment, over six real steps."""
     simulator, seen = script.Simulator(envs, agent, args, 0), [[], []]

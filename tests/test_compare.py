@@ -82,7 +82,7 @@ def test_verdicts_worked_values():
     assert "good is better than base: the last tenth's return is 12.0 against 2.00" in text
     assert "the difference is 7.73 to 12.3 (95% interval, 3 and 3 seeds)" in text
     assert "near against base: too close to tell" in text and "bad is worse than base" in text
-    assert "same against base: too close to tell. Every seed scored the same" in text
+    assert "same against base: no difference that matters. Every seed scored the same" in text
     assert "too close to tell from 1 and 1 seeds" in run("base.py good.py --seeds 2")
 
 
@@ -93,7 +93,7 @@ def test_equal_methods_get_a_winner_one_time_in_twenty_at_most():
         return [{"reward_last_tenth": score} for score in rng.normal(5, spread, 3)]
 
     said = [compare.verdict("a", runs(1), "b", runs(2)) for _ in range(1000)]
-    assert 0.02 < np.mean(["too close" not in verdict for verdict in said]) < 0.06
+    assert 0.02 < np.mean([" than " in verdict for verdict in said]) < 0.06
 
 
 def test_an_older_script_is_judged_by_what_it_has_and_the_table_says_so():

@@ -1,7 +1,6 @@
 """Lessons 7 and 8, which are there to be copied, and the notebook."""
 
 import io
-import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,8 +14,9 @@ from torch.nn.utils import parameters_to_vector
 import ppo_b_atari
 import ppo_continuous
 from benchmarks.lessons import load
-from helpers import ROOT, curve
+from helpers import curve
 from test_lessons import CONTINUOUS, Line, definitions, line, run_copy, same, shake
+from tools.notebook import NOTEBOOK, copy_lessons
 
 complete, atari = load("7_complete_ppo"), load("8_atari")
 
@@ -235,17 +235,26 @@ def test_a_copy_plays_a_real_game_and_refuses_other_tasks(monkeypatch, capsys):
 # ---- The notebook --------------------------------------------------------------------------------
 
 
-def test_the_notebook_draws_curves_and_shows_films(monkeypatch):
+def outputs_of(notebook):
+    return [x for cell in notebook.cells for x in cell.get("outputs", [])]
+
+
+def test_the_notebook_draws_curves_and_shows_films_outside_a_clone(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    text = (ROOT / "lessons/tour.ipynb").read_text("utf-8")
+    text = NOTEBOOK.read_text("utf-8")
     notebook = nbformat.reads(text.replace("BUDGET = 1.0", "BUDGET = 0.01"), 4)
-    nbclient.execute(notebook, cwd=ROOT / "lessons")
-    outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
-    kinds = [kind for x in outputs for kind in x.get("data", {})]
+    assert notebook.cells.pop(0).source.startswith("%pip install")
+    nbclient.execute(notebook, cwd=Path.cwd())
+    kinds = [kind for x in outputs_of(notebook) for kind in x.get("data", {})]
     assert kinds.count("image/png") == kinds.count("image/gif") == 5
-    assert [x.text for x in outputs if x.get("name") == "stderr"] == []
-    for link in re.findall(r"\]\((.*?)\)", text):
-        assert (ROOT / "lessons" / link).exists()
+    assert [x.text for x in outputs_of(notebook) if x.get("name") == "stderr"] == []
+
+
+def test_the_stored_notebook_has_its_curves_and_todays_lessons():
+    stored, fresh = nbformat.read(NOTEBOOK, 4), nbformat.read(NOTEBOOK, 4)
+    copy_lessons(fresh)
+    assert stored == fresh, "Run python tools/notebook.py"
+    assert sum("image/png" in x.get("data", {}) for x in outputs_of(stored)) == 5
 
 
 def test_a_loaded_normaliser_goes_on_from_all_that_it_had_seen():

@@ -81,18 +81,6 @@ def test_sac_losses_worked_values():
     assert near(losses["diversity_loss"], [-2 * 0.9189 - 2] * 2, 1e-3)
 
 
-@pytest.mark.parametrize(("size", "used"), [(2, 2), (5, 5), (100, 5)])
-def test_sac_takes_only_the_actors_diversity_gradient_from_a_few_samples(size, used):
-    args = dice_sac.Args(**tiny(dice_sac, diversity_batch_size=size))
-    team = dice_sac.Team(dice_sac.make_env(args), args)
-    obs, zeros = torch.randn(2, 5, 1, requires_grad=True), torch.zeros(2, 5)
-    batch = dice_sac.Batch(obs, zeros[..., None], zeros, obs.detach(), terminated=zeros)
-    losses = dice_sac.compute_losses(team, batch, torch.randn(2, 2, 5, 1), args)
-    for name, count in ("diversity_loss", used), ("diversity_qf_loss", 5), ("actor_loss", 5):
-        (grad,) = torch.autograd.grad(losses[name].sum(), obs, retain_graph=True)
-        assert (grad != 0).any(0).flatten().tolist() == [i < count for i in range(5)]
-
-
 def test_sac_slow_copies_follow_after_each_update(updates):
     calls = updates(dice_sac)
     train(dice_sac, tau=0.25, learning_rate=0.1)

@@ -10,15 +10,16 @@ import shutil
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tyro
 
-from benchmarks import manual
+from benchmarks import claims, manual
 from benchmarks.studies import STUDIES, SUMMARIES, Job, cross
 from helpers import ALL, ROOT, run_python
 from ppolab.scripts import flags
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*manual.PAGES, *(ROOT / x / "README.md" for x in ("agents", "benchmarks"))]
 
 
 def blocks(page, language):
@@ -71,7 +72,7 @@ def offered_flags():
     return found
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_flags_exist(page):
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / link if link else page
@@ -85,14 +86,16 @@ def test_links_and_flags_exist(page):
 
 
 def test_the_result_tables_are_those_of_the_stored_summaries():
-    assert manual.filled_results() == manual.RESULTS.read_text()
-    assert manual.filled_general() == manual.GENERAL.read_text()
-    assert manual._every_seed() == manual._EVERY_SEED.read_text()
+    for page in manual.PAGES:
+        assert manual.filled(page) == page.read_text(), "Run python -m benchmarks.manual"
+    assert manual.every_seed() == manual.EVERY_SEED.read_text()
 
 
 def test_every_stored_summary_names_its_code_and_belongs_to_a_study():
     jobs = {job.name: job for jobs in STUDIES.values() for job in jobs}.values()
     used = {json.dumps(job.summary()) for job in jobs}
+    for file in "dice_sac.jsonl", "earlier.jsonl":
+        used |= {json.dumps(run) for _, run in manual.kept_runs(file)}
     lines = [x for path in SUMMARIES.glob("*.jsonl") for x in path.read_text().splitlines()]
     assert len(set(lines)) == len(lines) > 0 and not list(SUMMARIES.rglob("*.json"))
     for run in map(json.loads, lines):
@@ -101,15 +104,15 @@ def test_every_stored_summary_names_its_code_and_belongs_to_a_study():
 
 
 def test_every_stored_variant_has_a_label_that_no_other_has_on_its_task():
-    for study in manual._stored_studies():
+    for study in manual.stored_studies():
         meanings = {}
-        for label, job, _ in manual._labelled(STUDIES[study]):
+        for label, job, _ in manual.labelled(STUDIES[study]):
             assert not label.startswith(job.script), f"Give {job.name} a label."
             variant = job.script, job.variant
             assert meanings.setdefault((job.settings["env_id"], label), variant) == variant
 
 
-def test_a_table_has_gaps_and_arrows_and_leaves_out_what_its_marker_says(monkeypatch):
+def test_a_table_has_gaps_and_arrows(monkeypatch):
     scores = {"base": [10, 11, 12], "high": [20, 21, 22], "low": [0, 1, 2], "wide": [13, 14, 40]}
 
     def summary(job):
@@ -117,28 +120,38 @@ def test_a_table_has_gaps_and_arrows_and_leaves_out_what_its_marker_says(monkeyp
         return {"steps": 9, "settings": job.settings, "curves": {manual.RETURN: [[9, score]]}}
 
     monkeypatch.setattr(Job, "summary", summary)
-    monkeypatch.setitem(STUDIES, "a", cross("x", {name: {} for name in scores}, ["A"]))
-    monkeypatch.setitem(STUDIES, "b", cross("x", {"low": {}}, ["B"]))
-    assert manual._short_table("a b").splitlines()[2:] == [
+    jobs = cross("x", {name: {} for name in scores}, ["A"]) + cross("x", {"low": {}}, ["B"])
+    monkeypatch.setitem(STUDIES, "a", jobs)
+    assert manual.study_table(manual.stored_runs("a")).splitlines()[2:] == [
         "| x base | 11.0 (10.0 to 12.0) |  |",
         "| x high | 21.0 (20.0 to 22.0) ↑ |  |",
         "| x low | 1.00 (0.00 to 2.00) ↓ | 1.00 (0.00 to 2.00) |",
         "| x wide | 22.3 (13.0 to 40.0) |  |",  # Apart from the baseline's range, but too spread.
     ]
-    assert manual._short_table("a, against x high").splitlines()[3].endswith("12.0) ↓ |")
-    assert manual._short_table("a b except a").splitlines()[2:] == [
-        "| B | x low | 1.00 (0.00 to 2.00) |"
-    ]
 
 
-def test_the_counts_of_hidden_prizes_are_the_stored_ones():
-    assert manual._with_counts(manual._DICE.read_text()) == manual._DICE.read_text()
-    assert "<!-- counts -->" in manual._DICE.read_text()
+@pytest.mark.parametrize(
+    ("winner", "expected"),
+    [
+        ([-80, -81, -79], "holds (+20%)"),
+        ([-120, -121, -119], "fails (-20%)"),
+        ([-99, -97, -101], "no difference that matters (+1%)"),
+        ([-99, -89, -109], "too close to tell (+1%)"),
+        ([-100], "too close to tell (+0%)"),
+    ],
+)
+def test_a_claim_is_judged_in_the_direction_that_it_names(winner, expected):
+    assert claims.verdict(np.array(winner, float), np.array([-100, -101, -99.0])) == expected
+
+
+def test_each_claim_compares_variants_of_a_study():
+    variants = {f"{x.script}/{x.variant}" for jobs in STUDIES.values() for x in jobs}
+    assert {f"{name}-200k" for claim in claims.CLAIMS for name in claim[1:]} <= variants
 
 
 def test_the_page_of_curves_advises_only_flags_that_its_scripts_have():
     scripts = {script.SCRIPT: script for script in ALL}
-    sections = (ROOT / "docs/curves.md").read_text().split("\n## ")[1:]
+    sections = (ROOT / "docs/runs.md").read_text().split("\n### ")[1:]
     assert len(sections) > 1
     for section in sections:
         names = re.findall(r"`(\w+)\.py`", section)
@@ -150,52 +163,27 @@ def test_the_page_of_curves_advises_only_flags_that_its_scripts_have():
 
 
 def test_the_tutorial_from_start_to_end():
-    page = ROOT / "docs/your-environment.md"
-    environment, use, train = blocks(page, "python")
+    page = ROOT / "docs/your-task.md"
+    environment, use, batched = blocks(page, "python")
     Path("my_env.py").write_text(environment)
-    shutil.copy(ROOT / "ppo_continuous.py", ".")
+    for script in "ppo_continuous.py", "ppo_discrete.py":
+        shutil.copy(ROOT / script, ".")
     outputs = []
-    for words in [*(shlex.split(line)[1:] for line in commands(page)), ["-c", use + train]]:
+    for words in [*(shlex.split(line)[1:] for line in commands(page)), ["-c", use + batched]]:
         code, output = run_python(*words, env={"PYTHONPATH": None})
         assert code == 0, output
         outputs.append(output)
     assert float(re.search(r"episodes: (\S+)", outputs[1])[1]) > -4  # Standing still earns -33.
-    assert "Reached the goal: True" in outputs[2]
+    assert "Reached the goal: True" in outputs[2] and "\n49152 " in outputs[2]
 
 
-def test_the_example_of_memory_runs():
-    [program] = blocks(ROOT / "docs/general.md", "python")
-    exec(program, names := {})
-    assert names["episode"] == 2 and not names["agent"].fresh
-
-
-def test_the_page_for_your_own_project_from_start_to_end():
-    page = ROOT / "docs/your-project.md"
-    pasted, batched, factory, watch, once = blocks(page, "python")
-    script = Path(shutil.copy(ROOT / "ppo_discrete.py", ".")).read_text("utf-8")
-    Path("ppo.py").write_text(script.partition("\n# ---- Plumbing")[0], "utf-8")
-    Path("stacked.py").write_text(factory)
-    variables = {"PYTHONPATH": None, "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-    (training,) = commands(page)
-    for words in shlex.split(training)[1:], ["-c", pasted + batched + watch + once]:
-        code, output = run_python(*words, env=variables)
-        assert code == 0, output
-    assert Path("agent.pt").exists() and output.splitlines()[-1].startswith("2048 0.")
-
-
-@pytest.mark.parametrize(
-    ("page", "start", "study"),
-    [
-        ("ppo-b.md", "ppo_b_mujoco.py --total-timesteps 1e7", "full-ppo-b-mujoco"),
-        ("dice.md", "dice_ppo.py --total-timesteps 5e6", "full-dice"),
-        ("dice.md", "dice_sac.py --total-timesteps 1e6", "full-dice-sac"),
-    ],
-)
-def test_a_papers_command_is_its_study(page, start, study):
-    (line,) = [line for line in commands(ROOT / "docs" / page) if start in line]
-    job = STUDIES[study][0]
-    script = importlib.import_module(job.script)
-    assert tyro.cli(script.Command, args=line.split()[2:]).args == script.Args(**job.settings)
+def test_the_readmes_program_runs_as_pasted_beside_the_top_of_a_script():
+    script = (ROOT / "ppo_discrete.py").read_text("utf-8")
+    Path("ppo_discrete.py").write_text(script.partition("\n# ---- Plumbing")[0], "utf-8")
+    [program] = blocks(ROOT / "README.md", "python")
+    code, output = run_python("-c", program, env={"PYTHONPATH": None})
+    assert code == 0, output
+    assert np.mean(ast.literal_eval(output.splitlines()[-1].partition(" ")[2])) > 100
 
 
 def test_the_short_atari_commands_are_the_stored_runs():

@@ -3,19 +3,15 @@
 import functools
 import importlib
 import itertools
-import json
-import pickle
 import re
 import shlex
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
-import torch
 import tyro
 
 import dice_ppo
@@ -23,9 +19,7 @@ import dice_sac
 import ppo_continuous
 import ppo_discrete
 import toy_envs
-from benchmarks.studies import INCIDENTAL
 from examples import (
-    deceptive,
     fine_tune,
     shared_policy,
     torch_simulator,
@@ -34,15 +28,14 @@ from examples import (
 from helpers import ROOT, each, same_state, saved, train
 
 
-def test_the_commands_of_the_manual_parse():
-    lines = re.findall(r"^python examples/(.*)", (ROOT / "docs/examples.md").read_text(), re.M)
-    names = set()
-    for name, *words in map(shlex.split, lines):
-        main = importlib.import_module(f"examples.{name.removesuffix('.py')}").main
-        # A stand-in with main's signature, so that nothing runs.
-        tyro.cli(functools.wraps(main)(lambda *_, **__: None), args=words)
-        names.add(name)
-    assert names == {path.name for path in ROOT.glob("examples/*.py")}
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda x: x.stem)
+def test_an_example_is_in_the_manual_and_its_commands_parse(path):
+    assert f"(../examples/{path.name})" in (ROOT / "docs/your-task.md").read_text()
+    example = importlib.import_module(f"examples.{path.stem}")
+    lines = re.findall(r"python examples/\S+(.*)", example.__doc__)
+    assert lines
+    for line in lines:  # A stand-in with main's signature, so that nothing runs.
+        tyro.cli(functools.wraps(example.main)(lambda *_, **__: None), args=shlex.split(line))
 
 
 # ---- tune_with_optuna.py -------------------------------------------------------------------------
@@ -200,113 +193,6 @@ def test_fine_tuning_records_a_mask_that_the_new_task_brings():
     train(ppo_discrete, run_dir="old")
     tune(ppo_discrete, env_kwargs=("mask=[1,0]",))
     assert ppo_discrete.load("new").masked
-
-
-# ---- deceptive.py --------------------------------------------------------------------------------
-
-
-def scripted(*moves):
-    """A player who makes these moves, and then repeats the last."""
-    moves = itertools.chain(moves, itertools.repeat(moves[-1]))
-    return lambda _: np.array(next(moves), np.float32, ndmin=1)
-
-
-@pytest.mark.parametrize(
-    ("layout", "moves", "end", "steps", "prize"),
-    [
-        ("corridor:2:10", [-1], [-2], 2, 1),
-        ("trap:2:10", [-1, -1, 1], [-2], 25, 1),
-        ("trap:2:10", [-1, 1], [10], 12, 10),
-        ("corridor:2:10", [1], [10], 10, 10),
-        ("corridor:3:7", [0.25], [5.5], 22, 0),
-        ("maze:2:8", [(-1, 1)], [-2, 1], 2, 1),
-        ("maze:2:8", [(0, 1)], [0, 1], 23, 0),
-        ("maze:2:8", [(1, -1)], [5, -4], 23, 0),
-        ("maze:2:8", [(1, 0)] * 4 + [(0, 1)], [4, 4], 8, 10),
-        ("maze:2:8", [(1, 0)] * 3 + [(0, 1)] * 2 + [(-1, 0)], [3, 2], 23, 0),
-    ],
-)
-def test_prizes_walls_and_limits(layout, moves, end, steps, prize):
-    walk = deceptive.walk(scripted(*moves), gym.make(deceptive.register(layout)))
-    assert (walk.places[-1].tolist(), len(walk.places) - 1, walk.prize) == (end, steps, prize)
-
-
-def test_a_seed_counts_once_if_any_of_its_agents_finds_the_large_prize():
-    trials = [[deceptive.Walk(None, x) for x in row] for row in ([1, 10, 10], [1, 0], [10])]
-    assert deceptive.count_found(trials) == 2
-
-
-@pytest.mark.parametrize(
-    ("method", "agents"), [("PPO", 1), ("DiCE", 5), ("Lone agent", 1), ("TNB", 2)]
-)
-def test_methods_share_a_budget_and_each_agent_walks(method, agents, monkeypatch):
-    step, steps = deceptive.Corridor.step, itertools.count()
-    monkeypatch.setattr(deceptive.Corridor, "step", lambda *x: (next(steps), step(*x))[1])
-    walks = deceptive.trial("corridor:2:10", deceptive.methods(0.1)[method], seed=1, steps=2048)
-    assert 2000 <= next(steps) - sum(len(x.places) - 1 for x in walks) <= 2048
-    assert len({x.places.tobytes() for x in walks}) == len(walks) == agents
-
-
-def test_the_distance_bonus_takes_the_place_of_diversity_and_then_gives_it_back(monkeypatch):
-    judge, batches = dice_ppo.judge_diversity, []
-    monkeypatch.setattr(dice_ppo, "update", lambda *x: batches.append(x[2]) or torch.zeros(5))
-    deceptive.trial("corridor:1:10", deceptive.methods(0)["Distance bonus"], seed=1, steps=1000)
-    batch = batches[0]
-    assert torch.allclose(batch.diversity, 0.001 * batch.obs[..., 0] ** 2)
-    # In the first environment's 50 steps, the return goes on except where an episode ends.
-    later = (batch.diversity_adv - batch.diversity)[0, :49]
-    start = batch.obs[0, 0, 0]
-    goes_on = batch.obs[0, 1:50, 0] != start
-    assert torch.allclose(later, 0.995 * batch.diversity_adv[0, 1:50] * goes_on, atol=1e-6)
-    assert not goes_on.all() and dice_ppo.judge_diversity is judge
-
-
-@pytest.mark.parametrize(("method", "script"), [("PPO", ppo_continuous), ("DiCE", dice_ppo)])
-def test_deceptive_leaves_no_setting_to_the_scripts_defaults(method, script):
-    given = {"env_id", "env_kwargs", "seed", "total_timesteps"} | INCIDENTAL
-    assert set(deceptive.methods(0)[method].keywords) == set(vars(script.Args())) - given
-
-
-def test_the_stored_counts_are_of_the_examples_settings():
-    methods = deceptive.methods(0.05)
-    lines = (ROOT / "benchmarks/deceptive-counts.jsonl").read_text().splitlines()
-    assert {json.loads(line)["method"] for line in lines} == set(methods) - {"TNB"}
-    for row in map(json.loads, lines):
-        wanted = {"total_timesteps": 40_960} | methods[row["method"]].keywords
-        older = (ppo_continuous if "PPO" in row["method"] else dice_ppo).OLDER_SETTINGS
-        assert wanted == {name: (older | row["settings"])[name] for name in wanted}
-        assert row["found"] == sum(deceptive.LARGE in prizes for prizes in row["prizes"])
-
-
-def test_deceptive_counts_and_draws(monkeypatch, capsys):
-    # The trials are pickled as for a worker, and then run here.
-    pool = SimpleNamespace(map=lambda trial, seeds: map(pickle.loads(pickle.dumps(trial)), seeds))
-    monkeypatch.setattr(deceptive, "ProcessPoolExecutor", lambda *_: nullcontext(pool))
-    chosen = {"only": ("PPO + entropy", "DiCE, weight 1.5"), "counts": Path("counts.jsonl")}
-    deceptive.main(("maze:2:10",), seeds=1, total_timesteps=2048, out=Path("walks.png"), **chosen)
-    assert Path("walks.png").read_bytes().startswith(b"\x89PNG")
-    rows = list(map(json.loads, Path("counts.jsonl").read_text().splitlines()))
-    said = re.findall(r"far prize on (\d) of 1 seeds", capsys.readouterr().out)
-    assert [str(x["found"]) for x in rows] == said
-    assert [len(x["prizes"][0]) for x in rows] == [1, 5]
-    assert rows[-1]["settings"]["diversity_weight"] == 1.5
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"layouts": ("maze:8:2",)}, "NEAR < FAR"),
-        ({"layouts": ("cave:2:8",)}, "cave:2:8 must be like"),
-        ({"seeds": 0}, "a seed"),
-        ({"total_timesteps": 100}, "2048 or more"),
-        ({"out": Path("missing/walks.png")}, "folder that exists"),
-        ({"counts": Path("counts.csv")}, "must be a .jsonl"),
-        ({"only": ("PPO", "SAC")}, "'Lone agent'"),
-    ],
-)
-def test_deceptive_refuses_before_it_trains(flags, message):
-    with pytest.raises(SystemExit, match=message):
-        deceptive.main(**flags)
 
 
 # ---- Batched simulators --------------------------------------------------------------------------

@@ -3,7 +3,6 @@
 import re
 from copy import deepcopy
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -99,8 +98,7 @@ def test_the_readmes_snippet_gives_the_same_run_twice(capsys):
     snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     outputs = []
     for _ in range(2):
-        names = vars(ppo_discrete) | {"make_my_env": lambda: gym.make("CartPole-v1")}
-        exec(snippet.replace("50_000", "1024"), names)
+        exec(snippet.replace("20_000", "1024"), {})
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1] and outputs[0].startswith("1024 [")
 

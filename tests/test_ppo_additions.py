@@ -15,7 +15,7 @@ def agent_for(script, actions="box", **changes):
     return script.Agent(script.make_env(args), args), args
 
 
-@each(GAUSSIAN)
+@each([ppo_continuous])
 def test_epochs_stop_after_the_first_that_passes_max_kl(script, updates):
     calls = updates(script)
     settings = {"total_timesteps": 16, "update_epochs": 6, "learning_rate": 0.01}

@@ -112,12 +112,6 @@ def test_drift_is_the_kl_from_the_old_policy_to_the_new():
     assert near(ppo_discrete.drift(new, old), [0.5 * math.log(5) + 0.5 * math.log(5 / 9)])
 
 
-@having("Tanh")
-def test_the_quick_tanh_is_tanh(script):
-    x = 5 * torch.randn(20_000)
-    torch.testing.assert_close(script.Tanh()(x), x.tanh())
-
-
 @having("draw")
 def test_choices_are_drawn_by_their_probabilities(script):
     draws = script.draw(torch.distributions.Categorical(t(0.1, 0.2, 0.7).expand(50_000, 3)))
@@ -223,7 +217,6 @@ def test_rewards_that_come_only_at_the_end_stay_apart(script):
     rollout, args = rewards(reward, reward > 0), script.Args(num_envs=2, gamma=0.99)
     high, low = script.RewardScaler(args)(rollout)[-1]
     assert high / low == pytest.approx(1.25) and low > 10
-    assert near(script.RewardScaler(replace(args, reward_clip=10))(rollout)[-1], [10, 10])
 
 
 @each(PPO)

@@ -83,6 +83,8 @@ def outcome(name, changes):
         extra |= script.OLDER_SETTINGS | {"gamma": 0.993, "gae_lambda": 0.92}
     if name == "dice_ppo":
         extra["gae_lambda"] = 0.95
+    if name == "dice_sac":
+        extra["diversity_weight"] = 1
     args = script.Args(**tiny(script, **extra | changes))
     agent = script.Agent(script.make_env(args), args)
     scale, lr = (0.05, 1e-4) if name == "ppo_b_atari" else (0.5, 0.03)

@@ -308,17 +308,21 @@ def test_a_stored_run_is_restored_whole(folder, capsys):
     for key in "counters", "sources", "ending":
         assert after[key] == before.get(key, after[key])
     assert after.get("masked", False) == before.get("masked", False)
-    assert after["settings"] == after["settings"] | {
+    migrated = {}
+    if few := before["settings"].get("diversity_batch_size"):  # It has become part of the weight.
+        share = min(few / before["settings"]["batch_size"], 1)
+        migrated = {"diversity_weight": before["settings"].get("diversity_weight", 1) * share**0.5}
+    assert after["settings"] == after["settings"] | migrated | {
         name: x
         for name, x in (script.OLDER_SETTINGS | before["settings"]).items()
-        if name in after["settings"].keys() - {"compile", "run_dir"}
+        if name in after["settings"].keys() - {"compile", "run_dir", *migrated}
     }
     for part, state in before["state"].items():
         for key, x in state.items():
             if key != "normaliser.var":  # It takes in the epsilon that used to be added to it.
                 assert torch.equal(after["state"][part][key], x), (part, key)
     if "probes" in before:
-        observations, actions = before["probes"]
+        observations, actions, *_ = before["probes"]
         for player in agent, script.load("run"):
             torch.testing.assert_close(
                 script.probe(player, observations), actions.double(), atol=1e-3, rtol=0

@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, make_dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -16,7 +16,7 @@ import pytest
 import dice_ppo
 import ppo_continuous
 import ppo_discrete
-from benchmarks import lessons, manual, studies, sweep
+from benchmarks import lessons, manual, sweep
 from benchmarks.studies import STUDIES, Job, flags
 from helpers import ALL, ROOT, curve, each, launch, tiny
 from ppolab import compare, report
@@ -83,7 +83,7 @@ def test_runs_resumes_reports_and_skips(monkeypatch, capsys):
 
 def test_too_many_workers_are_refused_at_once():
     with pytest.raises(SystemExit, match="from 1 to 1024"):
-        sweep.main("a2c", workers=1025)
+        sweep.main("defaults", workers=1025)
 
 
 def wait_for(condition, process):
@@ -188,37 +188,19 @@ def test_a_run_replaces_its_namesake_unless_a_study_rests_on_that(gathered, monk
 
 def test_a_folder_with_a_file_for_each_run_is_still_read(monkeypatch, capsys):
     """Our own results, laid out as they once were, with the newer file beside them."""
-    jobs, folder = STUDIES["a2c"], Path("summaries")
-    table = manual._short_table("a2c")
+    jobs, folder = STUDIES[study := "barrier-on-atari"], Path("summaries")
+    table = manual.study_table(manual.stored_runs(study))
     for x in jobs:
         run = {key: value for key, value in x.summary().items() if key != "name"}
         unpack({f"{x.name}.json": json.dumps(run, indent=0).encode()}, folder)
-    (folder / "ppo_continuous.jsonl").touch()
+    (folder / "ppo_b_atari.jsonl").touch()
     monkeypatch.setattr("ppolab.launch.launch", lambda *_: pytest.fail("trained"))
-    sweep.main("a2c", summaries=folder)
+    sweep.main(study, summaries=folder)
     assert f"0 of {len(jobs)} runs to do" in capsys.readouterr().out
     report.main([folder])
-    assert capsys.readouterr().out.count(" (3) |") == len(jobs) // 3
+    assert capsys.readouterr().out.count(" (1) |") == len(jobs)
     monkeypatch.setattr(Job.summary, "__defaults__", (folder,))
-    assert manual._short_table("a2c") == table
-    assert sum(len(x["ppo_continuous a2c"]) for x in manual.stored_runs("a2c").values()) == 6
-
-
-@pytest.mark.parametrize("layout", ["a line", "a file"])
-def test_a_study_keeps_its_runs_when_a_default_changes(layout, monkeypatch):
-    default = Job("ppo_discrete", "default", {"env_id": "CartPole-v1", "seed": 1})
-    unpack({"ppo_discrete.jsonl": b""} if layout == "a line" else {}, Path("summaries"))
-    finish(default)
-    store(default)
-    old = {"gamma": ppo_discrete.Args.gamma}
-    args = make_dataclass("Args", [("gamma", float, 0.5)], bases=(ppo_discrete.Args,), frozen=True)
-    monkeypatch.setattr(ppo_discrete, "Args", args)
-    monkeypatch.setattr(studies, "_EARLIER_DEFAULTS", {"ppo_discrete": old})
-    monkeypatch.setattr(studies, "_FOLLOW_THE_DEFAULTS", ["scores"])
-    both = studies._keep_earlier_defaults({"scores": [default], "verdict": [default]})
-    (follower,), (keeper,) = both.values()
-    assert follower.name != keeper.name and keeper.settings == default.settings | old
-    assert keeper.summary(Path("summaries")) and not follower.summary(Path("summaries"))
+    assert manual.study_table(manual.stored_runs(study)) == table
 
 
 def test_a_lessons_run_is_read_from_its_own_file_until_it_is_stored_again(monkeypatch):
