@@ -17,6 +17,9 @@ Task and diversity each give a gradient, through a clip that is safe with other 
     g_div  = gradient of  clip(r, 0, 1 + eps) * diversity return
     direction = unit(unit(g_task) + w * unit(g_div)),  where r = pi(a|s) / pi_collector(a|s)
 
+In our tests the push is too weak, and a team that shares ends up alike: on a task with four equal
+goals, all its agents go to one. With --kl-coef 0 --center-diversity they stay apart there.
+
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781
 
@@ -146,11 +149,12 @@ class Args:
         own |= {"stagger": False, "norm_critic": False, "bound_coef": 0}
         own |= {"critic_lr_scale": 1, "std_lr_scale": 1}
         if "Hopper" in env_id or "Walker2d" in env_id:
-            steps, sizes = 50_000_000, {"num_envs": 50, "num_steps": 200, "num_minibatches": 100}
+            own |= {"num_envs": 50, "num_steps": 200, "num_minibatches": 100}
+            own["total_timesteps"] = 50_000_000
         else:  # Five agents cannot split its batch of 2048 into fragments of 50, so this is 2000.
-            steps = 20_000_000 if "Humanoid" in env_id else 5_000_000
-            sizes = {"num_envs": 40, "num_steps": 50, "num_minibatches": 31}
-        return cls(env_id=env_id, **own | sizes | {"total_timesteps": steps} | changes)
+            own |= {"num_envs": 40, "num_steps": 50, "num_minibatches": 31}
+            own["total_timesteps"] = 20_000_000 if "Humanoid" in env_id else 5_000_000
+        return cls(env_id=env_id, **own | changes)
 
 
 def learn(

@@ -122,7 +122,8 @@ class Args:
         own: dict[str, Any] = {"total_timesteps": 1_000_000, "learning_starts": 10_000}
         own |= {"learning_rate": 3e-4, "tau": 0.005, "hidden_size": 256, "diversity_weight": 1}
         own |= {"init_alpha": 1, "target_entropy": -1, "norm_obs": False, "norm_reward": False}
-        return cls(env_id=env_id, **own | {"precision": "float32"} | changes)
+        own["precision"] = "float32"
+        return cls(env_id=env_id, **own | changes)
 
 
 def learn(

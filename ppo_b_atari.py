@@ -105,7 +105,8 @@ class Args:
     def paper(cls, env_id: str = env_id, **changes: Any) -> "Args":
         """What --paper gives: its Table 4, no additions, and a vf_coef that undoes our 0.5."""
         own: dict[str, Any] = {"vf_coef": 2, "norm_adv": False, "max_grad_norm": 1e30}
-        return cls(env_id=env_id, **own | {"precision": "float32"} | changes)
+        own["precision"] = "float32"
+        return cls(env_id=env_id, **own | changes)
 
 
 def learn(

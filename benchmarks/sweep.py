@@ -1,6 +1,6 @@
 """Run a named study, on this machine's cores or on a Ray cluster.
 
-    python -m benchmarks.sweep ppo-details
+    python -m benchmarks.sweep dice-ablations
     python -m benchmarks.sweep full-dice --ray auto
 
 Finished runs are skipped and broken ones resumed, so after any trouble, just run it again.
