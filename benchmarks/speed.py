@@ -50,9 +50,8 @@ ONCE = {"recompute_adv": False, "compile": True}  # The peers estimate advantage
 EAGER = ONCE | {"compile": False}
 # The peers have none of these additions.
 PLAIN = {"max_kl": 0.0, "bound_coef": 0.0, "norm_critic": False, "noise_memory": 0.0}
-_PLAIN_B = {name: x for name, x in PLAIN.items() if name != "noise_memory"}
 _PLAIN_DISCRETE = {"norm_critic": False}
-_PLAIN_TEAM = {"bound_coef": 0.0, "norm_critic": False}
+_PLAIN_VARIANT = {"bound_coef": 0.0, "norm_critic": False}
 _PLAIN_GENERAL = EAGER | {"max_kl": 0.0}
 _GENERAL = "benchmarks.general_tasks"
 PLAIN_SAC = {"num_agents": 1, "diversity": False}
@@ -92,9 +91,9 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
             SB3,
             SBX,
             Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
-            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE | _PLAIN_B),
+            Contender("ppo_b_mujoco", "ppo_b_mujoco", ONCE | _PLAIN_VARIANT),
             Contender("ppo_continuous --no-compile", "ppo_continuous", EAGER | PLAIN),
-            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER | _PLAIN_B),
+            Contender("ppo_b_mujoco --no-compile", "ppo_b_mujoco", EAGER | _PLAIN_VARIANT),
             Contender("environments alone", "ppo_continuous", environments_only=True),
         ],
     ),
@@ -154,7 +153,7 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
         MLP | ppo(20, 100, 10, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 10 * 2000},
         [
             Contender("ppo_continuous", "ppo_continuous", ONCE | PLAIN),
-            Contender("dice_ppo", "dice_ppo", _PLAIN_TEAM),
+            Contender("dice_ppo", "dice_ppo", _PLAIN_VARIANT),
         ],
     ),
     "sac": (
@@ -209,7 +208,7 @@ WORKLOADS: dict[str, tuple[dict[str, Any], list[Contender]]] = {
     ),
     "larger-team": (
         MLP | ppo(20, 100, 5, 8) | {"env_id": "HalfCheetah-v5", "total_timesteps": 6 * 2000},
-        [Contender(f"{k} agents", "dice_ppo", _PLAIN_TEAM | {"num_agents": k}) for k in (2, 20)],
+        [Contender(f"{k} agents", "dice_ppo", _PLAIN_VARIANT | {"num_agents": k}) for k in (2, 20)],
     ),
 }
 

@@ -258,14 +258,14 @@ def test_users_text_stays_text_in_the_picture_and_the_command(ppolab, figures):
 
 
 def test_an_edited_copy_and_its_best_agent_get_commands_that_keep_them(ppolab):
-    text = (ROOT / "ppo_discrete.py").read_text("utf-8").replace("= 0.999", "= 0.5")
+    text = (ROOT / "ppo_discrete.py").read_text("utf-8").replace("= 0.997", "= 0.5")
     Path("own").mkdir()
     Path("own/ppo_discrete.py").write_text(text, "utf-8")
     sizes = "--num-steps", 40, "--num-envs", 4, "--run-dir", "run"
     said = ppolab("train", "own/ppo_discrete.py", "--test-every", 960, "--stop-at", 0, "--", *sizes)
     assert ".gif --script own/ppo_discrete.py" in said[1]
     said = ppolab("show", "run/checkpoint.pt")[1]
-    assert re.search(r"python run/script-\w+\.py .*--gamma 0.999", said)
+    assert re.search(r"python run/script-\w+\.py .*--gamma 0.997", said)
     assert re.search(r"ppolab train run/script-\w+\.py --test-every 960 .*-- --resume run\n", said)
     said = ppolab("show", "run/best")[1]
     assert "tested best" in said and "--resume" not in said
