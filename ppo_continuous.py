@@ -105,7 +105,7 @@ class Args:
     bound_coef: Weight = 0.1  # Cost of aiming past an action's bounds.
     init_noise: Positive = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     init_log_std: Annotated[float, -20, 20] | None = None  # If given, it replaces init_noise.
-    noise_memory: Fraction = 0.8  # The share of the noise that is kept a step at first, times A.
+    noise_memory: Fraction = 0.8  # How much early noise lingers, split among the dimensions.
 
     @property
     def batch_size(self) -> int:

@@ -106,7 +106,7 @@ class Args:
     std_lr_scale: Positive = 2.0  # The std's step size, as a multiple of learning_rate.
     bound_coef: Weight = 0.1  # Cost of aiming past an amount's bounds.
     init_noise: Positive = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
-    noise_memory: Fraction = 0.8  # The share of the noise that is kept a step at first, times A.
+    noise_memory: Fraction = 0.8  # How much early noise lingers, split among the dimensions.
 
     def __post_init__(self) -> None:
         keys = [self.critic_only] if isinstance(self.critic_only, str) else self.critic_only

@@ -13,7 +13,7 @@ import tyro
 
 from benchmarks import everyday
 from ppolab.scripts import flags
-from ppolab.text import markdown
+from ppolab.text import markdown, number
 
 SEEDS = 1, 2, 3
 
@@ -58,12 +58,12 @@ def table() -> str:
     rows = []
     for name, (words, function, change, task) in DETAILS.items():
         changed, usual = _scores(name, task), _scores(everyday.OURS, task)
-        effect = "not run"
+        effect = ["", "not run"]
         if changed:
-            gain = (mean(changed) - mean(usual)) / abs(mean(usual))
-            effect = f"{gain:+z.0%}, {everyday.verdict(changed, usual)}"
-        rows.append([words, f"`{function}`", f"`{' '.join(flags(change))}`", task, effect])
-    return markdown(["Detail", "Where", "The change", "Task", "Its effect on the score"], rows)
+            both = f"{number(mean(usual))} → {number(mean(changed))}"
+            effect = [both, everyday.verdict(changed, usual)]
+        rows.append([words, f"`{function}`", f"`{' '.join(flags(change))}`", task, *effect])
+    return markdown(["Detail", "Where", "The change", "Task", "Score", "The change is"], rows)
 
 
 def main() -> None:

@@ -31,6 +31,10 @@ _GENERAL_TASKS = (
     "A score is the mean return of test episodes, with the likeliest actions. "
     "[The benchmarks' guide](../README.md#memory-images-and-mixed-actions) describes the tasks."
 )
+_EIGHT_SAMPLES = (
+    "The rows with 8 samples have weight 1, and estimate diversity's gradient from only 8 samples "
+    "of each batch. Today's script has no such setting."
+)
 _PURPOSES = {
     "ppo_discrete.py": "PPO for discrete actions",
     "ppo_continuous.py": "PPO for continuous actions",
@@ -96,6 +100,12 @@ def _far_prizes() -> str:
     return markdown(["Seeds of ten that find the prize", *layouts], rows)
 
 
+def _sac() -> str:
+    """The SAC runs on HalfCheetah whose settings today's script still has."""
+    runs = [(label, run) for label, run in kept_runs("dice_sac.jsonl") if "8 samples" not in label]
+    return study_table(_grouped([x for x in runs if "HalfCheetah" in x[1]["name"]]))
+
+
 def _scripts() -> str:
     rows = []
     for name, purpose in _PURPOSES.items():
@@ -111,7 +121,7 @@ _TABLES: dict[str, Callable[[], str]] = {
     "far-prizes": _far_prizes,
     "four-goals": four_goals.table,
     "rules": lambda: everyday.methods_table(only_with_rules=True),
-    "sac": lambda: study_table(_grouped(kept_runs("dice_sac.jsonl"))),
+    "sac": _sac,
     "scripts": _scripts,
 }
 
@@ -159,7 +169,7 @@ def every_seed() -> str:
         groups = stored_runs(study)
         parts += [f"## {study}", _commands(STUDIES[study]), score_table(groups)]
         parts.append(_against_the_first(groups))
-    parts += ["## DiCE-SAC", score_table(_grouped(kept_runs("dice_sac.jsonl")))]
+    parts += ["## DiCE-SAC", _EIGHT_SAMPLES, score_table(_grouped(kept_runs("dice_sac.jsonl")))]
     parts += ["## Everyday tasks", everyday.table(), everyday.methods_table()]
     parts += ["## ppo_general.py", _GENERAL_TASKS, general.table()]
     return "\n\n".join(filter(None, parts)) + "\n"

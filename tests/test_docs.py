@@ -174,7 +174,8 @@ def test_the_tutorial_from_start_to_end():
         assert code == 0, output
         outputs.append(output)
     assert float(re.search(r"episodes: (\S+)", outputs[1])[1]) > -4  # Standing still earns -33.
-    assert "Reached the goal: True" in outputs[2] and "\n49152 " in outputs[2]
+    agent, rule = map(float, re.findall(r"(?:Agent|Rule): (\S+)", outputs[2]))
+    assert -4 < agent <= rule < 0 and "\n49152 " in outputs[2]  # The rule is the best there is.
 
 
 def test_the_readmes_program_runs_as_pasted_beside_the_top_of_a_script():
