@@ -29,6 +29,7 @@ _LABELS = {
         "no-delayed-update-200k": "No delayed update",
         "norm-adv-200k": "Standardised advantages",
         "value-network-200k": "A diversity value network",
+        "kept-apart-200k": "No KL penalty, centred",
         "team-1-200k": "A lone agent",
         "team-10-200k": "A team of 10",
         "weight-1.0-200k": "Weight 1",

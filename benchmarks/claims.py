@@ -18,6 +18,7 @@ class Claim(NamedTuple):
     loser: str  # ...than this one.
 
 
+_AXIS = -30, 50  # In %. An interval that lies further to the right is written out.
 _PPO, _DICE = "ppo_continuous/default", "dice_ppo/default"
 CLAIMS = [
     Claim("PPO's clip beats the KL penalty", _PPO, "ppo_continuous/kl-penalty"),
@@ -74,7 +75,11 @@ def draw(path: Path) -> None:
                 low, high = 100 * np.array(difference(winner, loser)) / abs(loser.mean())
                 colour = {"better": "C2", "worse": "C3"}.get(judge(winner, loser), "0.3")
                 axes.errorbar((low + high) / 2, row, xerr=(high - low) / 2, fmt="o", color=colour)
-        axes.set(title=short_name(task), xlabel="difference in the claim's favour, in %")
+                if low > _AXIS[1]:
+                    axes.text(_AXIS[1], row, f"{low:.0f} to {high:.0f} → ", ha="right", va="center")
+        axes.set(
+            title=short_name(task), xlabel="difference in the claim's favour, in %", xlim=_AXIS
+        )
     panels[0].set_yticks(range(len(CLAIMS)), [claim.words for claim in CLAIMS])
     panels[0].set_ylim(len(CLAIMS) - 0.5, -0.5)
     figure.savefig(path, dpi=90)

@@ -128,6 +128,7 @@ ABLATIONS = DEFAULT | {
     "no-delayed-update": {"delayed_update": False},
     "norm-adv": {"norm_adv": True},
     "value-network": {"diversity_value_network": True},
+    "kept-apart": {"kl_coef": 0.0, "center_diversity": True},
 }
 TEAM_SIZES = DEFAULT | {f"team-{size}": {"num_agents": size} for size in (1, 10)}
 WEIGHTS = {f"weight-{weight}": {"diversity_weight": weight} for weight in (1.0, 0.7)}
