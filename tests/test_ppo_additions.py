@@ -1,5 +1,8 @@
 """What the Gaussian scripts add to the PPO paper: each does its job, and its flag turns it off."""
 
+import math
+
+import gymnasium as gym
 import pytest
 import torch
 
@@ -95,3 +98,13 @@ def test_a_run_keeps_its_kind_of_critic(script):
 def test_the_first_noise_has_the_given_length_unless_a_std_is_given(script):
     assert near(agent_for(script, "matrix", init_noise=2)[0].log_std.exp().norm(), [2])
     assert near(agent_for(script, "matrix", init_noise=2, init_log_std=-1)[0].log_std, [-1] * 6)
+
+
+@pytest.mark.parametrize("joints", [1, 8, 17, 60])
+def test_the_barrier_leaves_a_first_policy_room_to_move_however_many_joints_it_has(joints):
+    env = gym.Env()
+    env.observation_space, env.action_space = (gym.spaces.Box(-1, 1, (n,)) for n in (3, joints))
+    args = ppo_b_mujoco.Args()
+    # The log-density of a typical action is minus the entropy.
+    typical = -ppo_b_mujoco.Agent(env, args).policy(torch.zeros(1, 3)).entropy()
+    assert ppo_b_mujoco.root_distance(typical + math.log(2), typical) < args.barrier_delta
