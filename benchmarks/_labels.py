@@ -6,13 +6,11 @@ _LABELS = {
         "default": "PPO",
         "default-200k": "PPO",
         "kl-penalty-200k": "KL penalty",
-        "earlier": "PPO, earlier code",
     },
     "ppo_b_mujoco": {
         "default": "PPO-B",
         "barrier-200k": "Barrier",
         "clip-200k": "Clip",
-        "earlier": "PPO-B, earlier code",
     },
     "ppo_b_atari": {
         "barrier-short": "Barrier, tuned on Breakout",
@@ -34,7 +32,6 @@ _LABELS = {
         "team-10-200k": "A team of 10",
         "weight-1.0-200k": "Weight 1",
         "weight-0.7-200k": "Weight 0.7",
-        "earlier": "DiCE, earlier code",
     },
     # These runs belong to no study, as they are of older code and too costly to repeat.
     "dice_sac": {

@@ -52,15 +52,14 @@ def labelled(jobs: list[Job]) -> list[tuple[str, Job, Summary]]:
     return [(_label(x.script, x.variant), x, run) for x in unique if (run := x.summary())]
 
 
-def kept_runs(file: str) -> list[tuple[str, Summary]]:
-    """Runs of older code, with their labels. Today's scripts lack some of their settings."""
-    runs = list(map(json.loads, json_lines(SUMMARIES / file)))
+def sac_runs() -> list[tuple[str, Summary]]:
+    """Runs of older code, with their labels. Today's script lacks some of their settings."""
+    runs = list(map(json.loads, json_lines(SUMMARIES / "dice_sac.jsonl")))
     return [
         (label, run)
-        for script, labels in _LABELS.items()
-        for variant, label in labels.items()
+        for variant, label in _LABELS["dice_sac"].items()
         for run in runs
-        if run["name"].startswith(f"{script}/{variant}/")
+        if run["name"].startswith(f"dice_sac/{variant}/")
     ]
 
 
@@ -69,9 +68,7 @@ def _grouped(found: list[tuple[str, Summary]]) -> Groups:
 
 
 def stored_runs(study: str) -> Groups:
-    found = [(label, run) for label, _, run in labelled(STUDIES[study])]
-    # Until every run of today's defaults is made, those of earlier code stand beside them.
-    return _grouped(found + (kept_runs("earlier.jsonl") if study == "defaults" else []))
+    return _grouped([(label, run) for label, _, run in labelled(STUDIES[study])])
 
 
 def _cell(methods: dict[str, list[Summary]], name: str, base: str) -> str:
@@ -102,7 +99,7 @@ def _far_prizes() -> str:
 
 def _sac() -> str:
     """The SAC runs on HalfCheetah whose settings today's script still has."""
-    runs = [(label, run) for label, run in kept_runs("dice_sac.jsonl") if "8 samples" not in label]
+    runs = [(label, run) for label, run in sac_runs() if "8 samples" not in label]
     return study_table(_grouped([x for x in runs if "HalfCheetah" in x[1]["name"]]))
 
 
@@ -169,7 +166,7 @@ def every_seed() -> str:
         groups = stored_runs(study)
         parts += [f"## {study}", _commands(STUDIES[study]), score_table(groups)]
         parts.append(_against_the_first(groups))
-    parts += ["## DiCE-SAC", _EIGHT_SAMPLES, score_table(_grouped(kept_runs("dice_sac.jsonl")))]
+    parts += ["## DiCE-SAC", _EIGHT_SAMPLES, score_table(_grouped(sac_runs()))]
     parts += ["## Everyday tasks", everyday.table(), everyday.methods_table()]
     parts += ["## ppo_general.py", _GENERAL_TASKS, general.table()]
     return "\n\n".join(filter(None, parts)) + "\n"

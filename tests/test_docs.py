@@ -94,8 +94,7 @@ def test_the_result_tables_are_those_of_the_stored_summaries():
 def test_every_stored_summary_names_its_code_and_belongs_to_a_study():
     jobs = {job.name: job for jobs in STUDIES.values() for job in jobs}.values()
     used = {json.dumps(job.summary()) for job in jobs}
-    for file in "dice_sac.jsonl", "earlier.jsonl":
-        used |= {json.dumps(run) for _, run in manual.kept_runs(file)}
+    used |= {json.dumps(run) for _, run in manual.sac_runs()}
     lines = [x for path in SUMMARIES.glob("*.jsonl") for x in path.read_text().splitlines()]
     assert len(set(lines)) == len(lines) > 0 and not list(SUMMARIES.rglob("*.json"))
     for run in map(json.loads, lines):
