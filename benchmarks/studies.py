@@ -121,7 +121,7 @@ WEIGHT_TASKS = ["HalfCheetah-v5", "Reacher-v5", "benchmarks.real_tasks:Queue-v0"
 
 BARRIER_AND_CLIP: dict[str, dict[str, Any]] = {"clip": {"objective": "clip"}, "barrier": {}}
 CLIP_AND_PENALTY = DEFAULT | {"kl-penalty": {"objective": "kl-penalty", "max_kl": 0.0}}
-ABLATIONS = DEFAULT | {
+_CHANGES: dict[str, dict[str, Any]] = {
     "no-sharing": {"collaborate": False},
     "no-diversity": {"diversity": False},
     "no-two-side-clip": {"two_side_clip": False},
@@ -130,6 +130,7 @@ ABLATIONS = DEFAULT | {
     "value-network": {"diversity_value_network": True},
     "kept-apart": {"kl_coef": 0.0, "center_diversity": True},
 }
+ABLATIONS = DEFAULT | _CHANGES
 TEAM_SIZES = DEFAULT | {f"team-{size}": {"num_agents": size} for size in (1, 10)}
 WEIGHTS = {f"weight-{weight}": {"diversity_weight": weight} for weight in (1.0, 0.7)}
 SAC_MODES: dict[str, dict[str, Any]] = {
