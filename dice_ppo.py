@@ -17,9 +17,9 @@ Task and diversity each give a gradient, through a clip that is safe with other 
     g_div  = gradient of  clip(r, 0, 1 + eps) * diversity return
     direction = unit(unit(g_task) + w * unit(g_div)),  where r = pi(a|s) / pi_collector(a|s)
 
-In our tests the push is too weak, and a team that shares ends up alike: on a task with four equal
-goals, all its agents go to one. With --kl-coef 0 --center-diversity they stay apart there, but
-score far worse on other tasks.
+In our tests the team ends up alike all the same: on a task with four equal goals, all its agents
+go to one. With --kl-coef 0 --center-diversity they stay apart there, but they score far worse on
+other tasks.
 
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781
