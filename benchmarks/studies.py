@@ -96,10 +96,10 @@ def atari_games() -> list[str]:
     return [f"ALE/{row.split(',')[0]}-v5" for row in rows]
 
 
-def short(script: str, variants: dict[str, dict[str, Any]], *tasks: str) -> list[Job]:
-    """Ten seeds of 200k steps, on the two cheap tasks unless others are named."""
+def short(script: str, variants: dict[str, dict[str, Any]], seeds: dict[str, int]) -> list[Job]:
+    """Runs of 200k steps, where `seeds` gives each task's number of them."""
     brief = each_with(variants, "200k", total_timesteps=200_000)
-    return cross(script, brief, tasks or CHEAP_TASKS, seeds=10)
+    return [job for task, count in seeds.items() for job in cross(script, brief, [task], count)]
 
 
 def as_the_paper(script: str, variants: dict[str, dict[str, Any]], tasks: list[str]) -> list[Job]:
@@ -115,9 +115,9 @@ def as_the_paper(script: str, variants: dict[str, dict[str, Any]], tasks: list[s
 DEFAULT: dict[str, dict[str, Any]] = {"default": {}}
 DICE_TASKS = mujoco("HalfCheetah Hopper Walker2d Ant Humanoid")
 PPO_B_TASKS = DICE_TASKS[:3] + mujoco("InvertedPendulum InvertedDoublePendulum Reacher Swimmer")
-# Their seeds differ little, so ten of them can decide a question.
-CHEAP_TASKS = ["Reacher-v5", "benchmarks.real_tasks:Battery-v0"]
-WEIGHT_TASKS = ["HalfCheetah-v5", "Reacher-v5", "benchmarks.real_tasks:Queue-v0"]
+# Each task with its number of seeds. These two are cheap, and their seeds differ little.
+CHEAP_TASKS = {"Reacher-v5": 20, "benchmarks.real_tasks:Battery-v0": 10}
+WEIGHT_TASKS = {"HalfCheetah-v5": 10, "Reacher-v5": 10, "benchmarks.real_tasks:Queue-v0": 10}
 
 BARRIER_AND_CLIP: dict[str, dict[str, Any]] = {"clip": {"objective": "clip"}, "barrier": {}}
 CLIP_AND_PENALTY = DEFAULT | {"kl-penalty": {"objective": "kl-penalty", "max_kl": 0.0}}
@@ -168,17 +168,20 @@ STUDIES: dict[str, list[Job]] = {
         *cross("dice_ppo", DEFAULT, DICE_TASKS),
     ],
     # The papers' claims, at budgets that one machine can afford.
-    "kl-penalty": short("ppo_continuous", CLIP_AND_PENALTY),
-    "barrier": short("ppo_b_mujoco", BARRIER_AND_CLIP),
+    "kl-penalty": short("ppo_continuous", CLIP_AND_PENALTY, CHEAP_TASKS),
+    "barrier": short("ppo_b_mujoco", BARRIER_AND_CLIP, CHEAP_TASKS),
     "barrier-on-atari": [
         Job("ppo_b_atari", name, own | {"env_id": game, "seed": 1, "total_timesteps": steps})
         for game, steps, variants in _ATARI_RUNS
         for name, own in variants.items()
     ],
-    "dice-against-ppo": short("ppo_continuous", DEFAULT) + short("dice_ppo", DEFAULT),
-    "dice-weights": short("dice_ppo", WEIGHTS, *WEIGHT_TASKS),
-    "dice-ablations": short("dice_ppo", ABLATIONS),
-    "dice-team-sizes": short("dice_ppo", TEAM_SIZES),
+    "dice-against-ppo": [
+        *short("ppo_continuous", DEFAULT, CHEAP_TASKS),
+        *short("dice_ppo", DEFAULT, CHEAP_TASKS),
+    ],
+    "dice-weights": short("dice_ppo", WEIGHTS, WEIGHT_TASKS),
+    "dice-ablations": short("dice_ppo", ABLATIONS, CHEAP_TASKS),
+    "dice-team-sizes": short("dice_ppo", TEAM_SIZES, CHEAP_TASKS),
     # The papers' own studies, for a cluster.
     "full-ppo-b-atari": as_the_paper("ppo_b_atari", BARRIER_AND_CLIP, atari_games()),
     "full-ppo-b-mujoco": as_the_paper("ppo_b_mujoco", BARRIER_AND_CLIP, PPO_B_TASKS),
