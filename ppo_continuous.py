@@ -70,7 +70,7 @@ class Args:
     learning_rate: float | None = None  # Adam's step size. Default: 4e-4, more in a short run.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     gamma: float = 0.995  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
-    gae_lambda: float = 0.82  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
+    gae_lambda: float = 0.88  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     objective: Literal["clip", "kl-penalty"] = "clip"  # What keeps the policy near the old one.
     clip_coef: float = 0.2  # For clip: how far from 1 the ratio may go and still gain.
     kl_target: float = 0.01  # For kl-penalty: the KL per rollout that the penalty adapts to.
@@ -93,7 +93,7 @@ class Args:
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
-    std_lr_scale: float = 2.0  # The std's step size, as a multiple of learning_rate.
+    std_lr_scale: float | None = None  # The same for the std. Default: 1, up to 3 in a short run.
     bound_coef: float = 0.1  # Cost of aiming past an action's bounds.
     init_noise: float = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     init_log_std: float | None = None  # If given, it replaces init_noise.
@@ -117,6 +117,12 @@ class Args:
         """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
         rollouts = min(max(self.num_iterations, 16), 1000)
         return self.learning_rate or round(4e-4 * math.sqrt(1000 / rollouts), 5)
+
+    @property
+    def std_pace(self) -> float:
+        """A short run must narrow its noise quickly. A long one would stop exploring too soon."""
+        usual = math.sqrt(1000 / min(self.num_iterations, 1000))
+        return self.std_lr_scale or min(usual, 3)
 
 
 def learn(
@@ -180,7 +186,7 @@ class Training:
 
 def make_optimizer(agent: "Agent", args: Args) -> torch.optim.Optimizer:
     """Any torch optimiser will do. `learn` sets each group's step size, times its lr_scale."""
-    groups = parameter_groups(agent, critic=args.critic_lr_scale, log_std=args.std_lr_scale)
+    groups = parameter_groups(agent, critic=args.critic_lr_scale, log_std=args.std_pace)
     # The usual second beta of 0.999 would not forget a bad start. The compiler fuses by itself.
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-5, fused=not args.compiles)
 
@@ -540,8 +546,8 @@ class Normaliser(nn.Module):
         self.count.add_(len(x))
         t = int(self.count) / len(x)
         share = torch.full_like(var, 1 / t)
-        if self.fades:  # A bad start, whose spread was over twice today's, is forgotten sooner.
-            share[self.var > 4 * var] = 3 / (t + 2)
+        if self.fades:  # A bad start, whose spread was over ten times today's, is forgotten sooner.
+            share[self.var > 100 * var] = 3 / (t + 2)
         gap = mean - self.mean
         self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)

@@ -502,8 +502,8 @@ class Normaliser(nn.Module):
         self.count.add_(len(x))
         t = int(self.count) / len(x)
         share = torch.full_like(var, 1 / t)
-        if self.fades:  # A bad start, whose spread was over twice today's, is forgotten sooner.
-            share[self.var > 4 * var] = 3 / (t + 2)
+        if self.fades:  # A bad start, whose spread was over ten times today's, is forgotten sooner.
+            share[self.var > 100 * var] = 3 / (t + 2)
         gap = mean - self.mean
         self.var.lerp_(var + (1 - share) * gap.square(), share)
         self.mean.add_(share * gap)

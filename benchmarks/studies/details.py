@@ -31,7 +31,7 @@ DETAILS = {
     "Value clipping (off)": Detail("clipped_squared_error", {"clip_vloss": True}),
     "An entropy bonus (off)": Detail("compute_loss", {"ent_coef": 0.01}),
     "Stopping at a KL limit": Detail("drift", {"max_kl": 0.0}, "HalfCheetah"),
-    "Fresh advantages each epoch": Detail("learn", {"recompute_adv": False}),
+    "Fresh advantages each epoch": Detail("learn", {"recompute_adv": False}, "Inventory"),
     "A stronger critic": Detail("Agent", {"norm_critic": False}),
     "Larger steps for the critic": Detail("make_optimizer", {"critic_lr_scale": 1.0}),
     "Larger steps for the std": Detail("make_optimizer", {"std_lr_scale": 1.0}),

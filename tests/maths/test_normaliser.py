@@ -86,15 +86,15 @@ def test_values_far_beyond_all_that_were_seen_keep_their_order_and_stay_moderate
 def test_a_terrible_start_fades():
     rng = np.random.default_rng(0)
     normaliser = fitted(*(rng.normal(0, 50 if i < 3 else 1, 1000) for i in range(100)))
-    assert z(normaliser, 1) > 0.5  # With equal shares it would be 0.11.
+    assert z(normaliser, 1) > 0.3  # With equal shares it would be 0.11.
 
 
-def test_only_a_feature_whose_spread_has_halved_fades():
+def test_only_a_feature_whose_spread_has_fallen_to_a_tenth_fades():
     normaliser = Normaliser(2)
-    normaliser.observe(t([-3, -1.5], [3, 1.5]))
+    normaliser.observe(t([-11, -9], [11, 9]))
     normaliser.observe(t([3, 3], [5, 5]))  # Shares of 3 / 4 and of 1 / 2.
     assert near(normaliser.mean, [3, 2])
-    assert near(normaliser.var, [9 / 4 + 3 / 4 + 3, 2.25 / 2 + 1 / 2 + 4])
+    assert near(normaliser.var, [121 / 4 + 3 / 4 + 3, 81 / 2 + 1 / 2 + 4])
 
 
 @pytest.mark.parametrize("first", [[0, 2], [3, 3]], ids=["varied", "constant"])

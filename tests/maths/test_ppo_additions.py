@@ -46,6 +46,15 @@ def test_the_critic_and_the_std_step_by_their_multiples(script, updates):
     assert longest == pytest.approx({"actor": 0.01, "critic": 0.04, "log_std": 0.005}, rel=0.02)
 
 
+@pytest.mark.parametrize(("rollouts", "multiple"), [(1, 3), (250, 2), (1000, 1), (9000, 1)])
+def test_the_std_of_a_short_run_takes_larger_steps(rollouts, multiple):
+    agent, args = agent_for(ppo_continuous, total_timesteps=16 * rollouts)
+    optimizer = ppo_continuous.make_optimizer(agent, args)
+    ppo_continuous.set_learning_rate(agent, optimizer, 0.01)
+    [group] = [x for x in optimizer.param_groups if agent.log_std in set(x["params"])]
+    assert group["lr"].item() == pytest.approx(0.01 * multiple)
+
+
 @each(GAUSSIAN)
 @pytest.mark.parametrize(
     ("actions", "means", "cost"),

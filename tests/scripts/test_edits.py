@@ -261,10 +261,11 @@ def test_another_optimiser_steps_by_the_groups_multiples_and_is_saved(script, mo
 
     monkeypatch.setattr(script, "make_optimizer", sgd)
     calls = updates(script)
-    train(script, run_dir="run", learning_rate=0.01)
+    wanted = {"critic_lr_scale": 3, "std_lr_scale": 2}
+    scales = {name: x for name, x in wanted.items() if hasattr(script.Args, name)}
+    train(script, run_dir="run", learning_rate=0.01, **scales)
     rates = {round(float(group["lr"]), 5) for group in calls[0]["optimizer"].param_groups}
-    scales = [getattr(script.Args, x, 1) for x in ("critic_lr_scale", "std_lr_scale")]
-    assert rates == {round(0.01 * x, 5) for x in (1, *scales)}
+    assert rates == {round(0.01 * x, 5) for x in (1, *scales.values())}
     calls.clear()
     script.resume("run", total_timesteps=48)
     assert any(x["momentum_buffer"].any() for x in calls[0]["optimizer"].state.values())
