@@ -78,7 +78,7 @@ class Args:
     learning_rate: float | None = None  # Adam's step size. Default: 4e-4, more in a short run.
     anneal_lr: bool = True  # Lower the step size linearly to zero, so that the policy settles.
     gamma: float | None = None  # Discount. Default: 0.995, or 0.997 if all actions are discrete.
-    gae_lambda: float | None = None  # GAE's lambda. Default: 0.82, or 0.95 if all are discrete.
+    gae_lambda: float | None = None  # GAE's lambda. Default: 0.88, or 0.95 if all are discrete.
     clip_coef: float = 0.2  # How far from 1 the ratio may go and still gain.
     ent_coef: float = 0.0  # Bonus for a random policy. More keeps exploring for longer.
     vf_coef: float = 0.5  # Weight of the critic's loss.
@@ -95,7 +95,7 @@ class Args:
     recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
-    std_lr_scale: float = 2.0  # The std's step size, as a multiple of learning_rate.
+    std_lr_scale: float | None = None  # The same for the std. Default: 1, up to 3 in a short run.
     bound_coef: float = 0.1  # Cost of aiming past an amount's bounds.
     init_noise: float = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     noise_memory: float = 0.8  # The chance to repeat early amounts, split among the dimensions.
@@ -118,6 +118,12 @@ class Args:
         """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
         rollouts = min(max(self.num_iterations, 16), 1000)
         return self.learning_rate or round(4e-4 * math.sqrt(1000 / rollouts), 5)
+
+    @property
+    def std_pace(self) -> float:
+        """A short run must narrow its noise quickly. A long one would stop exploring too soon."""
+        usual = math.sqrt(1000 / min(self.num_iterations, 1000))
+        return self.std_lr_scale or min(usual, 3)
 
 
 def learn(
@@ -175,7 +181,7 @@ class Training:
         self.task = ""  # `prepare` describes the environments here.
         self.optimizer = make_optimizer(agent, args)
         # The usual values are those of ppo_continuous.py, or else of ppo_discrete.py.
-        gamma, lam = (0.995, 0.82) if len(agent.to_env.bounded) else (0.997, 0.95)
+        gamma, lam = (0.995, 0.88) if len(agent.to_env.bounded) else (0.997, 0.95)
         self.gamma = gamma if args.gamma is None else args.gamma
         self.lam = lam if args.gae_lambda is None else args.gae_lambda
         self.reward_scaler = RewardScaler(args.num_envs, self.gamma)
@@ -184,7 +190,7 @@ class Training:
 
 def make_optimizer(agent: "Agent", args: Args) -> torch.optim.Optimizer:
     """Any torch optimiser will do. `learn` sets each group's step size, times its lr_scale."""
-    groups = parameter_groups(agent, critic=args.critic_lr_scale, log_std=args.std_lr_scale)
+    groups = parameter_groups(agent, critic=args.critic_lr_scale, log_std=args.std_pace)
     # The usual second beta of 0.999 would not forget a bad start. The compiler fuses by itself.
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-5, fused=not args.compiles)
 

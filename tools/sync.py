@@ -41,7 +41,7 @@ PER_SCRIPT = {
 # scripts that are joined by a plus.
 OWN = {
     "Training": "ppo_general ppo_b_mujoco ppo_b_atari dice_ppo dice_sac",
-    "make_optimizer": "ppo_discrete ppo_general ppo_b_mujoco ppo_b_atari dice_ppo dice_sac",
+    "make_optimizer": "ppo_discrete ppo_b_mujoco ppo_b_atari dice_ppo dice_sac",
     "Rollout": "ppo_discrete ppo_general ppo_b_atari dice_ppo",
     "Batch": "ppo_discrete ppo_general ppo_b_atari dice_ppo dice_sac",
     "estimate": "ppo_discrete ppo_general ppo_b_atari dice_ppo",

@@ -50,6 +50,7 @@ def test_a_loaded_normaliser_goes_on_from_all_that_it_had_seen():
 def test_the_advantages_and_the_loss_are_the_scripts():
     weights = {"ent_coef": 0.03, "vf_coef": 0.7}
     agent, rollout, args = played(**weights)
+    weights |= {"gamma": args.gamma, "gae_lambda": args.gae_lambda}
     their_args = ppo_continuous.Args(norm_obs=False, bound_coef=0, **weights)
     theirs = ppo_continuous.Agent(gym.make(args.env_id), their_args)
     theirs.actor, theirs.critic, theirs.log_std = agent.actor, agent.critic, agent.log_std

@@ -89,7 +89,7 @@ def outcome(name, changes):
         settings |= {"env_kwargs": {"img_height": 36, "img_width": 36}, "precision": "float32"}
     if name == "dice_ppo":
         settings["diversity_weight"] = 1
-    if name == "ppo_continuous":  # That release's defaults.
+    if name in ("ppo_continuous", "ppo_general"):  # That release's defaults.
         settings |= {"gae_lambda": 0.82, "std_lr_scale": 2}
     args = script.Args(**tiny(script, **settings | changes))
     agent = script.Agent(script.make_env(args), args)
