@@ -93,7 +93,7 @@ class Args:
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
-    std_lr_scale: float | None = None  # The same for the std. Default: 1, up to 3 in a short run.
+    std_lr_scale: float | None = None  # The same for the std. Default: 1 to 3, by `std_pace`.
     bound_coef: float = 0.1  # Cost of aiming past an action's bounds.
     init_noise: float = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
     init_log_std: float | None = None  # If given, it replaces init_noise.
@@ -118,10 +118,9 @@ class Args:
         rollouts = min(max(self.num_iterations, 16), 1000)
         return self.learning_rate or round(4e-4 * math.sqrt(1000 / rollouts), 5)
 
-    @property
-    def std_pace(self) -> float:
-        """A short run must narrow its noise quickly. A long one would stop exploring too soon."""
-        usual = math.sqrt(1000 / min(self.num_iterations, 1000))
+    def std_pace(self, dimensions: int) -> float:
+        """A short run, or a body of many joints, must narrow its noise quickly. Others must not."""
+        usual = max(math.sqrt(1000 / self.num_iterations), dimensions / 3, 1)
         return self.std_lr_scale or min(usual, 3)
 
 
@@ -186,7 +185,8 @@ class Training:
 
 def make_optimizer(agent: "Agent", args: Args) -> torch.optim.Optimizer:
     """Any torch optimiser will do. `learn` sets each group's step size, times its lr_scale."""
-    groups = parameter_groups(agent, critic=args.critic_lr_scale, log_std=args.std_pace)
+    std_pace = args.std_pace(len(agent.bounded))
+    groups = parameter_groups(agent, critic=args.critic_lr_scale, log_std=std_pace)
     # The usual second beta of 0.999 would not forget a bad start. The compiler fuses by itself.
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-5, fused=not args.compiles)
 

@@ -8,6 +8,7 @@ import torch
 
 import ppo_b_mujoco
 import ppo_continuous
+import ppo_general
 from helpers import each, near, t, tiny, train
 
 GAUSSIAN = [ppo_continuous, ppo_b_mujoco]
@@ -46,11 +47,20 @@ def test_the_critic_and_the_std_step_by_their_multiples(script, updates):
     assert longest == pytest.approx({"actor": 0.01, "critic": 0.04, "log_std": 0.005}, rel=0.02)
 
 
-@pytest.mark.parametrize(("rollouts", "multiple"), [(1, 3), (250, 2), (1000, 1), (9000, 1)])
-def test_the_std_of_a_short_run_takes_larger_steps(rollouts, multiple):
-    agent, args = agent_for(ppo_continuous, total_timesteps=16 * rollouts)
-    optimizer = ppo_continuous.make_optimizer(agent, args)
-    ppo_continuous.set_learning_rate(agent, optimizer, 0.01)
+@each([ppo_continuous, ppo_general])
+@pytest.mark.parametrize(
+    ("rollouts", "joints", "multiple"),
+    [(1, 1, 3), (250, 1, 2), (1000, 3, 1), (9000, 1, 1), (9000, 6, 2), (250, 6, 2), (9000, 17, 3)],
+)
+def test_the_std_takes_larger_steps_in_a_short_run_or_on_many_joints(
+    script, rollouts, joints, multiple
+):
+    env = gym.Env()
+    env.observation_space = env.action_space = gym.spaces.Box(-1, 1, (joints,))
+    args = script.Args(num_envs=4, num_steps=4, total_timesteps=16 * rollouts)
+    agent = script.Agent(env, args)
+    optimizer = script.make_optimizer(agent, args)
+    script.set_learning_rate(agent, optimizer, 0.01)
     [group] = [x for x in optimizer.param_groups if agent.log_std in set(x["params"])]
     assert group["lr"].item() == pytest.approx(0.01 * multiple)
 
