@@ -42,6 +42,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, kl_divergence
+from torch.nn.functional import interpolate
 
 CORES = torch.get_num_threads()
 
@@ -61,22 +62,22 @@ class Args:
     # Arithmetic of the hidden layers. auto is bfloat16 on CPUs built for it, where it is faster.
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
-    # The paper's settings, at its values. It has none of the additions below, and no bfloat16.
+    # The paper's settings. A short run, of up to 3 million steps, gets other defaults for some.
     num_envs: int = 16  # Games played side by side. More give a more varied rollout.
     num_steps: int = 128  # Steps of each game in a rollout. More give steadier updates.
     update_epochs: int = 3  # Passes over each rollout. More learn more from it, and drift more.
     num_minibatches: int = 8  # Gradient steps in each pass.
-    learning_rate: float = 2.5e-4  # Adam's step size.
+    learning_rate: float | None = None  # Adam's step size. Default: 2.5e-4, short run 5e-4.
     anneal_lr: bool = True  # Lower to zero the step size, and the clip or the entropy bonus.
     gamma: float = 0.99  # Discount: the agent looks about 1 / (1 - gamma) steps ahead.
     gae_lambda: float = 0.95  # 0 trusts the critic (biased), 1 trusts the rewards (noisy).
     # What keeps the policy near the old one: the paper's equation 15, its 14, or PPO's clip.
     objective: Literal["barrier", "kl-barrier", "clip"] = "barrier"
     barrier_mu: float = 1.0  # The barrier's strength. 0 takes it away.
-    barrier_delta: float = 0.5  # How far from the old policy the wall stands.
+    barrier_delta: float | None = None  # How far off the wall stands. Default: 0.5, short run 0.2.
     clip_coef: float = 0.1  # For clip: how far from 1 the ratio may go and still gain.
     ent_coef: float = 0.01  # Bonus for a random policy. More keeps exploring for longer.
-    vf_coef: float = 1.0  # Weight of the critic's loss. Ours has a 0.5, so the paper's 1 is 2.
+    vf_coef: float | None = None  # Weight of the critic's loss. Default: 1, short run 4.
 
     # Additions that many implementations make.
     max_grad_norm: float = 0.5  # Longer gradients are shortened to this.
@@ -85,8 +86,9 @@ class Args:
     clip_vloss: bool = False  # Keep the critic near its old values too.
     vf_clip_coef: float = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
-    # Our addition.
-    motion_gain: float = 0.0  # Amplify what moves on the screen. Try 20 for a short run.
+    # Our additions. An agent keeps those that it began with, even if its run is extended.
+    motion_gain: float | None = None  # Amplify what moves on the screen. Default: 0, short run 25.
+    shrink_to: int | None = None  # The longest side of a frame. Default: 0 for any, short run 60.
 
     @property
     def batch_size(self) -> int:
@@ -101,6 +103,26 @@ class Args:
         gradient_steps = self.num_iterations * self.update_epochs * self.num_minibatches
         return gradient_steps >= 25_000 if self.compile is None else self.compile
 
+    @property
+    def is_short(self) -> bool:
+        """With so few steps, the paper's setting learns little."""
+        return self.total_timesteps <= 3e6
+
+    @property
+    def first_lr(self) -> float:
+        return self.learning_rate or (5e-4 if self.is_short else 2.5e-4)
+
+    @property
+    def delta(self) -> float:
+        """Larger steps need a nearer wall. At 0.5, most actions can never reach it."""
+        return self.barrier_delta or (0.2 if self.is_short else 0.5)
+
+    @property
+    def value_weight(self) -> float:
+        """The network is shared, so the critic's loss also teaches the policy where to look."""
+        usual = 4.0 if self.is_short else 1.0
+        return usual if self.vf_coef is None else self.vf_coef
+
     @classmethod
     def paper(cls, env_id: str = env_id, **changes: Any) -> Self:
         """What --paper gives. It inherits no default that affects learning."""
@@ -114,7 +136,7 @@ class Args:
         own |= {"max_grad_norm": 0.5, "norm_adv": False, "norm_minibatch": True}
         own |= {"clip_vloss": True, "vf_clip_coef": 0.1}
         # Neither has these.
-        own |= {"sticky_actions": 0, "precision": "float32", "motion_gain": 0}
+        own |= {"sticky_actions": 0, "precision": "float32", "motion_gain": 0, "shrink_to": 0}
         return cls(env_id=env_id, **own | changes)
 
 
@@ -129,7 +151,7 @@ def learn(
 
     for iteration in range(training.steps // args.batch_size, args.num_iterations):
         left = 1 - iteration / args.num_iterations if args.anneal_lr else 1.0
-        lr = args.learning_rate * left
+        lr = args.first_lr * left
         set_learning_rate(agent, training.optimizer, lr)
         alpha = torch.tensor(left, device=agent.device)  # The paper's schedule, from 1 down to 0.
 
@@ -320,7 +342,7 @@ def compute_loss(
         objective = clipped_objective(ratio, adv, eps)
         bonus = args.ent_coef * entropy
     else:
-        objective = barrier_objective(ratio, adv, moved, args.barrier_mu, args.barrier_delta)
+        objective = barrier_objective(ratio, adv, moved, args.barrier_mu, args.delta)
         bonus = alpha * args.ent_coef * entropy
     if args.clip_vloss:
         reach = alpha * args.vf_clip_coef
@@ -329,15 +351,15 @@ def compute_loss(
         value_loss = squared_error(value, batch.target)
     policy_loss = -objective.mean()
     kl = ratio - 1 - (log_prob - batch.old_log_prob)  # Its mean is KL(pi_old || pi).
-    return policy_loss + args.vf_coef * value_loss - bonus, {
+    return policy_loss + args.value_weight * value_loss - bonus, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
         "kl": kl,
         "approx_kl": kl,
         "clipfrac": (ratio - 1).abs() > eps,
-        "slack_mean": args.barrier_delta - moved,  # The room that is left before the wall.
-        "outside_barrier": moved >= args.barrier_delta,
+        "slack_mean": args.delta - moved,  # The room that is left before the wall.
+        "outside_barrier": moved >= args.delta,
     }
 
 
@@ -400,10 +422,17 @@ class Agent(nn.Module):
 
     def __init__(self, env: Any, args: Args) -> None:
         super().__init__()
-        self.args, self.space = args, env.observation_space  # Of frames (C, H, W).
+        self.space = env.observation_space  # Of frames (C, H, W).
+        channels, *size = self.space.shape
+        if args.motion_gain is None:
+            args = replace(args, motion_gain=25.0 if args.is_short else 0.0)
+        if args.shrink_to is None:  # It halves the arithmetic. A size that the user chose stays.
+            args = replace(args, shrink_to=60 if args.is_short and size == [84, 84] else 0)
+        self.args = args
+        self.size = tuple(min(x, args.shrink_to or x) for x in size)
         self.experience = 0  # Steps that it has learned from in this process.
         self.trunk = nn.Sequential(
-            nn.Conv2d(self.space.shape[0], 32, kernel_size=8, stride=4),
+            nn.Conv2d(channels, 32, kernel_size=8, stride=4),
             nn.ReLU(),
             nn.Conv2d(32, 64, kernel_size=4, stride=2),
             nn.ReLU(),
@@ -411,7 +440,7 @@ class Agent(nn.Module):
             nn.ReLU(),
             nn.Flatten(),
         )
-        features = self.trunk(torch.zeros(1, *self.space.shape)).numel()
+        features = self.trunk(torch.zeros(1, channels, *self.size)).numel()
         self.trunk.extend([nn.Linear(features, 512), nn.ReLU()])
         self.actor, self.critic = nn.Linear(512, int(env.action_space.n)), nn.Linear(512, 1)
         # Orthogonal weights keep a signal's size. The tiny actor starts with all actions alike.
@@ -440,9 +469,12 @@ class Agent(nn.Module):
         """pi(a|s), from the trunk's features. Nothing else knows it is a Categorical."""
         return Categorical(logits=self.actor(hidden), validate_args=False)
 
-    def see(self, obs: np.ndarray) -> Tensor:
+    def see(self, obs: np.ndarray | Tensor) -> Tensor:
         """From the emulator's frames (N, C, H, W) to the network's (N, H, W, C), still uint8."""
-        return torch.as_tensor(np.stack(list(obs.swapaxes(0, 1)), -1), device=self.device)
+        frames = torch.as_tensor(obs)
+        if frames.shape[2:] != self.size:
+            frames = interpolate(frames, self.size, mode="bilinear", antialias=True)
+        return torch.stack(frames.unbind(1), -1).to(self.device)
 
     @torch.no_grad()
     def act(self, obs: Any, info: dict[str, Any] | None = None, sample: bool = False) -> int:
@@ -664,7 +696,7 @@ def require(condition: Any, message: str) -> None:
 
 
 # The settings that an agent is built by, and keeps.
-AGENT_SETTINGS = {"motion_gain"}
+AGENT_SETTINGS = {"motion_gain", "shrink_to"}
 
 
 def prepare(agent: Agent, envs: Any, args: Args, training: Training) -> None:
@@ -693,6 +725,7 @@ def check_settings(args: Args) -> None:
     """Refuse settings that cannot work."""
     check_range(args, "num_steps update_epochs num_minibatches", 1, 10**9, whole=True)
     check_range(args, "threads num_envs", 1, 8192, whole=True)
+    check_range(args, "shrink_to", 36 if args.shrink_to else 0, 10**9, whole=True)
     check_range(args, "seed", 0, 2**64, whole=True)
     check_range(args, "total_timesteps", 1, 1e15)
     check_range(args, "gamma gae_lambda sticky_actions", 0, 1)
@@ -781,7 +814,7 @@ FREE_SETTINGS = {"run_dir", "total_timesteps", "device", "threads", "compile"}
 NEW_RUN: dict[str, Any] = {"counters": (0, 0.0, 0.0), "state": {}, "numbers": {}}
 NEW_RUN |= {"sources": [], "ending": []}
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
-OLDER_SETTINGS: dict[str, Any] = {"motion_gain": 0.0, "norm_minibatch": False}
+OLDER_SETTINGS: dict[str, Any] = {"motion_gain": 0.0, "shrink_to": 0, "norm_minibatch": False}
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:

@@ -184,7 +184,7 @@ _add(
     "atari",
     "Training in float32",
     "train",
-    _script("ppo_b_atari", compile=True, precision="float32"),
+    _script("ppo_b_atari", compile=True, precision="float32", motion_gain=0, shrink_to=0),
     [SB3],
     small=("Pong", _ppo("PongNoFrameskip-v4", 16, 32, 3, 2, 3)),
     large=("Seaquest, rollouts of 128 steps", _ppo("SeaquestNoFrameskip-v4", 16, 128, 3, 8, 2)),

@@ -1,7 +1,7 @@
 """What each of PPO's implementation details is worth: change one, and train on an everyday task.
 
-The usual details are all tried on Queue, whose seeds differ little. Each of our own is tried on
-the task where we expected it to matter. The runs with no change are the everyday study's.
+The usual details are all tried on Queue, whose seeds differ little. Each of our own is tried on a
+task where it mattered on the tuning seeds. The runs with no change are the everyday study's.
 """
 
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class Detail(NamedTuple):
     function: str  # Where it is in ppo_continuous.py.
     change: Settings
     task: str = "Queue"
+    seeds: int = 3
 
 
 DETAILS = {
@@ -31,23 +32,25 @@ DETAILS = {
     "Value clipping (off)": Detail("clipped_squared_error", {"clip_vloss": True}),
     "An entropy bonus (off)": Detail("compute_loss", {"ent_coef": 0.01}),
     "Stopping at a KL limit": Detail("drift", {"max_kl": 0.0}, "HalfCheetah"),
-    "Fresh advantages each epoch": Detail("learn", {"recompute_adv": False}, "Inventory"),
-    "A stronger critic": Detail("Agent", {"norm_critic": False}),
+    "Fresh advantages each epoch": Detail(
+        "learn", {"recompute_adv": False}, "InvertedDoublePendulum", seeds=5
+    ),
+    "A stronger critic": Detail("Agent", {"norm_critic": False}, "InvertedDoublePendulum", seeds=5),
     "Larger steps for the critic": Detail("make_optimizer", {"critic_lr_scale": 1.0}),
     "Larger steps for the std": Detail("make_optimizer", {"std_lr_scale": 1.0}),
     "Larger steps in short runs": Detail("first_lr", {"learning_rate": 4e-4}, "Dial"),
     "A cost past the bounds": Detail("compute_loss", {"bound_coef": 0.0}, "Inventory"),
-    "Staggered episodes": Detail("Simulator", {"stagger": False}, "Inventory"),
+    "Staggered episodes": Detail("Simulator", {"stagger": False}, "Swimmer", seeds=5),
     "Repeated early actions": Detail(
-        "chance_to_repeat", {"noise_memory": 0.0}, "MountainCarContinuous"
+        "chance_to_repeat", {"noise_memory": 0.0}, "MountainCarContinuous", seeds=5
     ),
 }
 STUDY = Study(
     "details",
     [
         Job(name, task, seed, "ppo_continuous", everyday.settings_of(task) | change, players.ours)
-        for name, (_, change, task) in DETAILS.items()
-        for seed in (1, 2, 3)
+        for name, (_, change, task, seeds) in DETAILS.items()
+        for seed in range(1, seeds + 1)
     ],
 )
 
@@ -55,7 +58,7 @@ STUDY = Study(
 def table() -> str:
     scores, everyday_scores = STUDY.scores(), everyday.STUDY.scores()
     rows = []
-    for name, (function, change, task) in DETAILS.items():
+    for name, (function, change, task, _) in DETAILS.items():
         changed, usual = scores[task][name], everyday_scores[task]["PPO"]
         judged = verdict(changed, usual)
         both = f"{number(usual.mean())} → {number(changed.mean())}" if judged else ""

@@ -35,28 +35,14 @@ SAC = Study(
     ],
 )
 
-# Atari in a short run, tuned on seed 100.
-_SHORT: Settings = {
-    "env_kwargs": {"img_height": 60, "img_width": 60},
-    "num_steps": 64,
-    "num_minibatches": 4,
-    "learning_rate": 5e-4,
-}
-_CLIP: Settings = {"objective": "clip", "clip_coef": 0.2}
-_FOR_BREAKOUT = _SHORT | {"motion_gain": 20.0, "gae_lambda": 0.9, "vf_coef": 10.0}
-_FOR_PONG = _SHORT | {"motion_gain": 30.0}
-_BREAKOUT = {
-    "Clip, tuned on Breakout": _FOR_BREAKOUT | _CLIP,
-    "Barrier, tuned on Breakout": _FOR_BREAKOUT | {"barrier_delta": 0.1},
-}
-_PONG = {
-    "Clip, tuned on Pong": _FOR_PONG | _CLIP,
-    "Barrier, tuned on Pong": _FOR_PONG | {"barrier_delta": 0.2},
-}
+# A short run's defaults were tuned on Pong and Breakout. Qbert played no part in that.
+_GAMES = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000, "ALE/Qbert-v5": 600_000}
+_OBJECTIVES: dict[str, Settings] = {"Clip": {"objective": "clip", "clip_coef": 0.2}, "Barrier": {}}
 ATARI = Study(
     "barrier-on-atari",
     [
-        *cross("ppo_b_atari", _BREAKOUT | _PONG, ["ALE/Pong-v5"], seeds=1, total_timesteps=600_000),
-        *cross("ppo_b_atari", _BREAKOUT, ["ALE/Breakout-v5"], seeds=1, total_timesteps=2_000_000),
+        job
+        for game, steps in _GAMES.items()
+        for job in cross("ppo_b_atari", _OBJECTIVES, [game], seeds=1, total_timesteps=steps)
     ],
 )

@@ -131,7 +131,8 @@ class Deployed(nn.Module):
         given = {port.name: x for port, x in zip(self.inputs, tensors, strict=True)}
         agent, size = self.agent, tensors[0].shape[0]
         if self.script == "ppo_b_atari":  # Every uint8 is a valid pixel.
-            return (agent(tensors[0].permute(0, 2, 3, 1))[0].mode,)
+            frames = tensors[0].permute(0, 2, 3, 1) if self.is_older else agent.see(tensors[0])
+            return (agent(frames)[0].mode,)
         flat, illegal = self._flat(given, size), self._illegal(given, size)
         valid = self._valid(given, flat)  # (B,)
         if self.script != "ppo_general":

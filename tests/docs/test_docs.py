@@ -135,7 +135,7 @@ def test_the_readmes_program_runs_as_pasted_beside_the_top_of_a_script():
 
 def test_the_short_atari_commands_are_the_stored_runs():
     script = importlib.import_module("ppo_b_atari")
-    lines = [x for x in commands(ROOT / "docs/ppo-b.md") if "--motion-gain" in x]
+    lines = [x for x in commands(ROOT / "docs/ppo-b.md") if "--total-timesteps" in x]
     jobs = STUDIES["barrier-on-atari"].jobs
     stored = [tyro.cli(script.Command, args=flags(job.settings)) for job in jobs]
     assert len(lines) == 2

@@ -111,14 +111,14 @@ def test_the_barrier_holds_the_policy_nearer_than_no_barrier(script, objective):
 def test_slack_statistics(script, monkeypatch):
     distance = t(0, 0.2, 0.5, 0.9).repeat(4)
     monkeypatch.setattr(script, "root_distance", lambda *_: distance)
-    _, result = train(script, total_timesteps=16, update_epochs=1)
+    _, result = train(script, total_timesteps=16, update_epochs=1, barrier_delta=0.5)
     for tag, value in ("slack_min", -0.4), ("slack_mean", 0.1), ("outside_barrier", 0.5):
         assert curve(result["run_dir"], f"losses/{tag}") == [(16, pytest.approx(value))]
 
 
 def test_atari_objectives_and_what_each_anneals(updates):
     calls = updates(ppo_b_atari)
-    train(ppo_b_atari, learning_rate=0.001)
+    train(ppo_b_atari, learning_rate=0.001, barrier_delta=0.5)
     assert [float(call["alpha"]) for call in calls] == [1, 1, 0.5, 0.5]
     rates = [call["optimizer"].param_groups[0]["lr"] for call in calls]
     assert rates == pytest.approx([1e-3, 1e-3, 5e-4, 5e-4])

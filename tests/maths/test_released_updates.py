@@ -87,6 +87,7 @@ def outcome(name, changes):
         settings |= {"norm_obs": False, "norm_reward": False}
     if name == "ppo_b_atari":
         settings |= {"env_kwargs": {"img_height": 36, "img_width": 36}, "precision": "float32"}
+        settings |= {"motion_gain": 0, "barrier_delta": 0.5, "vf_coef": 1}
     if name == "dice_ppo":
         settings["diversity_weight"] = 1
     if name in ("ppo_continuous", "ppo_general"):  # That release's defaults.

@@ -135,7 +135,7 @@ def test_the_papers_49_games_are_installed_and_a_few_of_them_step():
 
 
 def test_frames_are_stored_as_bytes_and_scaled_once():
-    args = Args(**tiny(ppo_b_atari, precision="float32", env_kwargs={}))
+    args = Args(**tiny(ppo_b_atari, precision="float32", env_kwargs={}, shrink_to=0))
     agent, simulator = Agent(make_env(args), args), Simulator(make_games(args, 2), args, 0)
     obs = simulator.obs.copy()
     rollout = collect(agent, simulator, 4)
@@ -157,6 +157,66 @@ def test_the_motion_gain_amplifies_what_moves_and_is_saved_with_the_agent():
     agent.act(frames)
     assert near(inputs[0][0, :, 5, 7], [-1.8, -1.8, -1.8, 7])
     assert near(inputs[0][0, :, 7, 5], [0.2] * 4)
+
+
+def chosen(agent, args):
+    frames = agent.see(np.zeros((1, 4, 84, 84), np.uint8))
+    return args.first_lr, args.delta, args.value_weight, agent.args.motion_gain, frames.shape[1:3]
+
+
+SHORT, LONG = (5e-4, 0.2, 4, 25, (60, 60)), (2.5e-4, 0.5, 1, 0, (84, 84))
+GIVEN = {
+    "learning_rate": 0.1,
+    "barrier_delta": 0.3,
+    "vf_coef": 0,
+    "motion_gain": 0,
+    "shrink_to": 40,
+}
+
+
+@pytest.mark.parametrize(
+    ("args", "values"),
+    [
+        (Args(total_timesteps=3e6), SHORT),
+        (Args(total_timesteps=3.1e6), LONG),
+        (Args.paper(total_timesteps=1e5), (2.5e-4, 0.5, 2, 0, (84, 84))),
+        (Args(total_timesteps=1e5, **GIVEN), (0.1, 0.3, 0, 0, (40, 40))),
+    ],
+)
+def test_the_budget_chooses_the_settings_that_were_not_given(args, values):
+    assert chosen(Agent(make_env(args), args), args) == values
+
+
+def test_an_agent_sees_as_it_did_when_its_short_run_becomes_a_long_one():
+    train(ppo_b_atari, run_dir="run", env_kwargs={})
+    agent = ppo_b_atari.load("run", total_timesteps=1e7)
+    assert chosen(agent, agent.args) == LONG[:3] + SHORT[3:]
+    args = Args(**tiny(ppo_b_atari, env_kwargs={}, total_timesteps=1e7))
+    next(ppo_b_atari.learn(agent, make_games(args, args.num_envs), args))
+    assert chosen(agent, args) == LONG[:3] + SHORT[3:]
+
+
+def test_shrinking_keeps_a_ball_of_one_pixel_wherever_it_is():
+    args = Args(total_timesteps=1e5)
+    frames = np.zeros((80, 4, 84, 84), np.uint8)
+    places = np.arange(2, 82)
+    frames[np.arange(80), 3, places, 83 - places] = 255
+    seen = Agent(make_env(args), args).see(frames)  # (N, H, W, C)
+    assert not seen[..., :3].any()
+    assert seen.sum((1, 2, 3)).tolist() == pytest.approx([255 * (60 / 84) ** 2] * 80, rel=0.3)
+    rows = seen[..., 3].amax(2).argmax(1)
+    assert rows.tolist() == pytest.approx((places + 0.5) * 60 / 84 - 0.5, abs=0.51)
+
+
+def test_a_short_run_keeps_a_size_of_frame_that_was_asked_for():
+    args = Args(total_timesteps=1e5, env_kwargs={"img_height": 100})
+    env = make_env(args)
+    assert Agent(env, args).see(env.reset()[0][None]).shape == (1, 100, 84, 4)
+
+
+def test_frames_too_small_for_the_network_are_refused():
+    with pytest.raises(ppo_b_atari.RunError, match="--shrink-to"):
+        train(ppo_b_atari, shrink_to=35)
 
 
 def test_a_rollout_in_bfloat16_is_played_by_the_latest_weights():

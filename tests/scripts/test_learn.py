@@ -99,7 +99,7 @@ def test_settings_that_the_agent_was_not_built_with_are_refused(script):
     others |= {"init_noise": 3, "init_log_std": -4, "init_alpha": 1, "precision": "float32"}
     others |= {"activation": "tanh" if script is dice_sac else "relu", "num_agents": 1}
     others |= {"action_masks": "none" if script.SCRIPT == "dice_ppo" else "info", "memory": True}
-    others |= {"diversity_value_network": True}
+    others |= {"diversity_value_network": True, "shrink_to": 50}
     agent, envs, args = start(script)
     for name in others.keys() & vars(args).keys():
         with pytest.raises(script.RunError, match=name):

@@ -23,7 +23,7 @@ def test_ppo_b_on_atari_is_its_table_4():
     args = ppo_b_atari.Args.paper()
     holds(args, num_steps=128, learning_rate=2.5e-4, anneal_lr=True, update_epochs=3, gamma=0.99)
     holds(args, gae_lambda=0.95, num_envs=16, ent_coef=0.01, barrier_mu=1, barrier_delta=0.5)
-    holds(args, clip_coef=0.1, precision="float32", motion_gain=0, vf_clip_coef=0.1)
+    holds(args, clip_coef=0.1, precision="float32", motion_gain=0, shrink_to=0, vf_clip_coef=0.1)
     assert args.batch_size / args.num_minibatches == 32 * 8 and 4 * args.total_timesteps == 40e6
     one = ppo_b_atari.torch.ones(1)
     assert args.vf_coef * ppo_b_atari.squared_error(one, 4 * one) == 1 * 3**2
