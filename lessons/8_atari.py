@@ -40,7 +40,7 @@ RECENT = 16  # Games are long, so the score is the mean of only this many.
 class Args:
     env_id: str = "ALE/Pong-v5"  # The task: an Atari game.
     seed: int = 1  # The same seed gives the same run, on the same number of cores.
-    total_timesteps: int | float = 200_000  # How many actions to take in all.
+    total_timesteps: int | float = 300_000  # How many actions to take in all.
     num_envs: int = 16  # Copies of the environment, played side by side.
     num_steps: int = 64  # Steps of each copy between updates. More give steadier updates.
     learning_rate: float = 5e-4  # Adam's step size at first. It falls to 0, so the policy settles.
@@ -53,6 +53,7 @@ class Args:
     barrier_mu: float = 1.0  # The barrier's strength. 0 takes it away.
     barrier_delta: float = 0.2  # How far off the wall stands. The paper has 0.5.
     ent_coef: float = 0.01  # A bonus for a random policy, so that it does not settle too soon.
+    vf_coef: float = 4.0  # Weight of the critic's loss, which also teaches the trunk to see.
     motion_gain: float = 30.0  # How much to amplify what moves on the screen.
 
 
@@ -121,6 +122,7 @@ class Agent(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+                nn.init.zeros_(layer.get_parameter("bias"))
         # This is the layout in which a CPU convolves fastest.
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -232,7 +234,7 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
             ratio, batch.adv, distance, args.barrier_mu, args.barrier_delta
         )
     value_loss = 0.5 * (value - batch.target).square().mean()
-    return -objective.mean() + value_loss - args.ent_coef * policy.entropy().mean()
+    return -objective.mean() + args.vf_coef * value_loss - args.ent_coef * policy.entropy().mean()
 
 
 def clipped_objective(ratio: Tensor, adv: Tensor, eps: float) -> Tensor:

@@ -35,14 +35,13 @@ SAC = Study(
     ],
 )
 
-# A short run's defaults were tuned on Pong and Breakout. Qbert played no part in that.
+# A short run's defaults come from tuning on Pong and Breakout. Qbert played no part in that.
 _GAMES = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000, "ALE/Qbert-v5": 600_000}
-_OBJECTIVES: dict[str, Settings] = {"Clip": {"objective": "clip", "clip_coef": 0.2}, "Barrier": {}}
 ATARI = Study(
     "barrier-on-atari",
     [
         job
         for game, steps in _GAMES.items()
-        for job in cross("ppo_b_atari", _OBJECTIVES, [game], seeds=1, total_timesteps=steps)
+        for job in cross("ppo_b_atari", {"Barrier": {}}, [game], seeds=1, total_timesteps=steps)
     ],
 )

@@ -208,6 +208,7 @@ def test_atari_learns_from_signs_bootstraps_at_a_time_limit_and_reports_true_sco
 @pytest.mark.parametrize("objective", ["clip", "barrier"])
 def test_ataris_network_and_loss_are_the_scripts(objective):
     names = "objective", "clip_coef", "barrier_mu", "barrier_delta", "ent_coef", "motion_gain"
+    names += ("vf_coef",)
     args = atari.Args(objective=objective, num_envs=1)
     their_args = ppo_b_atari.Args(precision="float32", **{x: getattr(args, x) for x in names})
     theirs = ppo_b_atari.Agent(Short(True), their_args)

@@ -77,6 +77,7 @@ def in_init(script, *lines):
 
 
 TABLE = "A table of like things"  # It needs a task of its own.
+SOAP = "An optimiser of your own"  # Its step stays uncompiled.
 
 
 @pytest.mark.parametrize("title", [title for title in DIFFS if title != TABLE])
@@ -85,8 +86,19 @@ def test_every_recipe_learns_evaluates_and_resumes_compiled(title, graphs, capsy
     _, _, result = run(copy, "Target", run_dir="run", **LEARNS)
     assert result["reward_100"] > 0.75  # Chance is 0.5.
     assert copy.resume("run", total_timesteps=1792, compile=True)[1]["steps"] == 1792
-    assert 2 <= len(graphs) <= 3 and "uncompiled" not in capsys.readouterr().out
+    assert len(graphs) in ([1] if title == SOAP else [2, 3])
+    assert "uncompiled" not in capsys.readouterr().out
     assert copy.evaluate("run", episodes=20) == [1] * 20
+
+
+def test_soap_makes_a_steady_gradient_equally_strong_in_all_its_directions():
+    copy, state = edited(ppo_continuous, *hunks(SOAP)), {}
+    left, right = torch.linalg.qr(torch.randn(2, 3, 3, generator=torch.manual_seed(0))).Q
+    grad = left @ torch.diag(torch.tensor([0.3, 0.2, 0.1])) @ right
+    for _ in range(25):
+        torch.testing.assert_close(
+            copy.soap_direction(grad, state), left @ right, atol=0.01, rtol=0
+        )
 
 
 def test_an_encoder_that_rows_share_learns_to_schedule_where_a_flat_network_has_yet_to():
