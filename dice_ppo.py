@@ -929,12 +929,12 @@ class RewardScaler(nn.Module):
 
 
 def parameter_groups(agent: Agent, **lr_scales: float) -> list[dict[str, Any]]:
-    """All the weights, grouped by the lr_scale of the agent's part that they are in, or else 1."""
-    groups: dict[float, list[nn.Parameter]] = {}
+    """A group for each of the agent's parts that has an lr_scale, and one for all other weights."""
+    groups: dict[str, list[nn.Parameter]] = {}
     for name, weight in agent.named_parameters():
-        lr_scale = float(lr_scales.get(name.split(".")[0], 1))
-        groups.setdefault(lr_scale, []).append(weight)
-    return [{"params": weights, "lr_scale": lr_scale} for lr_scale, weights in groups.items()]
+        part = name.split(".")[0]
+        groups.setdefault(part if part in lr_scales else "others", []).append(weight)
+    return [{"params": x, "lr_scale": float(lr_scales.get(part, 1))} for part, x in groups.items()]
 
 
 def set_learning_rate(agent: Agent, optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -131,7 +131,7 @@ class Args:
         own |= {"update_epochs": 3, "num_minibatches": 8, "learning_rate": 2.5e-4}
         own |= {"anneal_lr": True, "gamma": 0.99, "gae_lambda": 0.95, "ent_coef": 0.01}
         own |= {"objective": "barrier", "barrier_mu": 1, "barrier_delta": 0.5, "clip_coef": 0.1}
-        own |= {"vf_coef": 2}
+        own |= {"vf_coef": 2}  # Our value loss has a factor of 0.5, so this is the paper's 1.
         # Where it is silent: ppo2 in openai/baselines, which is PPO's public code.
         own |= {"max_grad_norm": 0.5, "norm_adv": False, "norm_minibatch": True}
         own |= {"clip_vloss": True, "vf_clip_coef": 0.1}

@@ -1,5 +1,6 @@
 """What the Gaussian scripts add to the PPO paper: each does its job, and its flag turns it off."""
 
+import importlib
 import math
 
 import gymnasium as gym
@@ -124,3 +125,13 @@ def test_the_barrier_leaves_a_first_policy_room_to_move_however_many_joints_it_h
     # The log-density of a typical action is minus the entropy.
     typical = -ppo_b_mujoco.Agent(env, args).policy(torch.zeros(1, 3)).entropy()
     assert ppo_b_mujoco.root_distance(typical + math.log(2), typical) < args.barrier_delta
+
+
+@pytest.mark.parametrize("name", ["ppo_continuous", "ppo_general"])
+def test_a_run_can_be_extended_to_a_budget_that_gives_the_std_another_pace(name):
+    script = importlib.import_module(name)
+    small = {"num_envs": 2, "num_steps": 4, "update_epochs": 1, "num_minibatches": 1}
+    args = script.Args(env_id="Pendulum-v1", total_timesteps=880, run_dir="run", **small)
+    assert args.std_pace(1) == args.critic_lr_scale
+    script.train(args)
+    assert script.resume("run", total_timesteps=960)[1]["steps"] == 960
