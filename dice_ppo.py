@@ -1545,7 +1545,7 @@ OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_crit
 OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "std_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"init_noise": 1.0, "diversity_weight": 1.0, "action_masks": "none"}
 OLDER_SETTINGS |= {"action_range": None, "adam_beta2": 0.99, "kl_floor": False}
-RETIRED = {"workers", "reward_clip", "constant_var"}  # Settings that only an older checkpoint has.
+RETIRED = {"workers", "reward_clip", "constant_var"}  # Former settings.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:

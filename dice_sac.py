@@ -1172,7 +1172,7 @@ NEW_RUN |= {"sources": [], "ending": []}
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
 OLDER_SETTINGS: dict[str, Any] = {"batched": False, "norm_obs": False, "norm_reward": False}
 OLDER_SETTINGS |= {"diversity_weight": 1.0}
-RETIRED = {"workers", "diversity_batch_size", "constant_var"}  # Only older checkpoints have these.
+RETIRED = {"workers", "diversity_batch_size", "constant_var"}  # Former settings.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:

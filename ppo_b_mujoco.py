@@ -92,7 +92,6 @@ class Args:
     vf_clip_coef: float = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
-    recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
@@ -135,7 +134,7 @@ class Args:
         own |= {"norm_adv": False, "norm_minibatch": True, "norm_obs": True, "norm_reward": True}
         own |= {"clip_vloss": True, "vf_clip_coef": 0.2, "init_log_std": 0, "adam_beta2": 0.999}
         # Neither has these.
-        own |= {"recompute_adv": False, "stagger": False, "norm_critic": False, "bound_coef": 0}
+        own |= {"stagger": False, "norm_critic": False, "bound_coef": 0}
         own |= {"critic_lr_scale": 1, "std_lr_scale": 1, "steady_norm": False}
         return cls(env_id=env_id, **own | changes)
 
@@ -159,18 +158,14 @@ def learn(
             renormalise(agent, raw)
         rollout = scale(agent, training, raw, args)
         before = behaviour(agent, raw)  # Step 4 measures the update by this.
-        with torch.no_grad():
-            old_log_prob = agent.policy(rollout.obs).log_prob(rollout.action)
-            old_value = agent.value(rollout.obs)
         # This barrier is defined by the exact KL, so it needs the whole policy that played.
         old = deepcopy(agent).requires_grad_(False) if args.objective == "kl-barrier" else None
 
-        for epoch in range(args.update_epochs):
-            # 2. Judge each action.
-            if epoch == 0 or args.recompute_adv:
-                batch = estimate(agent, rollout, old_log_prob, old_value, args)
+        # 2. Judge each action.
+        batch = estimate(agent, rollout, args)
 
-            # 3. Make the better ones likelier.
+        # 3. Make the better ones likelier.
+        for _ in range(args.update_epochs):
             update(agent, old, training, batch, args)
 
         # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
@@ -257,11 +252,10 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def estimate(
-    agent: "Agent", rollout: Rollout, old_log_prob: Tensor, old_value: Tensor, args: Args
-) -> Batch:
+def estimate(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     """Judge each action of the rollout with the critic."""
     obs, action, reward, next_obs, terminated, ended, real = rollout
+    log_prob = agent.policy(obs).log_prob(action)  # (T, N)
     value = agent.value(obs)  # (T, N)
     next_value = value_of_next(agent, next_obs, ended, value)
     value, next_value = value * real, next_value * real  # So only real steps have an error.
@@ -269,7 +263,7 @@ def estimate(
     target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv[real].mean()) / (adv[real].std(correction=0) + 1e-8)
-    columns = obs, action, old_log_prob, old_value, adv, target
+    columns = obs, action, log_prob, value, adv, target
     return Batch(*(column[real] for column in columns))  # (T, N, ...) -> (B, ...)
 
 
@@ -1106,7 +1100,7 @@ OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_crit
 OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "std_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"action_range": None, "adam_beta2": 0.99, "steady_norm": True}
 OLDER_SETTINGS |= {"norm_minibatch": False}
-RETIRED = {"workers", "reward_clip", "constant_var", "max_kl"}  # Only older checkpoints have these.
+RETIRED = {"workers", "reward_clip", "constant_var", "recompute_adv", "max_kl"}  # Former settings.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:

@@ -89,7 +89,6 @@ class Args:
     max_kl: float = 0.02  # End the passes once the policy has drifted this far. 0: never.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
-    recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
@@ -143,24 +142,22 @@ def learn(
             renormalise(agent, raw)
         rollout = scale(agent, training, raw, args)
         before = behaviour(agent, raw)  # Step 4 measures the update by this.
-        with torch.no_grad():
-            old_log_prob = agent.policy(rollout.obs).log_prob(rollout.action)
-            old_value = agent.value(rollout.obs)
         # The penalty is defined by the exact KL, so it needs the whole policy that played.
         old = deepcopy(agent).requires_grad_(False) if args.objective == "kl-penalty" else None
 
-        for epoch in range(args.update_epochs):
-            # 2. Judge each action.
-            if epoch == 0 or args.recompute_adv:
-                batch = estimate(agent, rollout, old_log_prob, old_value, args)
+        # 2. Judge each action.
+        batch = estimate(agent, rollout, args)
 
-            # 3. Make the better ones likelier, until the policy has drifted too far for that.
+        # 3. Make the better ones likelier, until the policy has drifted too far for that.
+        epochs = 0
+        for _ in range(args.update_epochs):
             update(agent, old, training, batch, args)
+            epochs += 1
             if args.max_kl and drift(agent, batch).mean() > args.max_kl:
                 break
 
         # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
-        losses = diagnose(agent, old, batch, args) | {"epochs": torch.tensor(epoch + 1)}
+        losses = diagnose(agent, old, batch, args) | {"epochs": torch.tensor(epochs)}
         if args.objective == "kl-penalty":
             agent.kl_coef.copy_(adapt_kl_coef(agent.kl_coef, losses["kl"], args.kl_target))
             losses["kl_coef"] = agent.kl_coef
@@ -265,11 +262,10 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def estimate(
-    agent: "Agent", rollout: Rollout, old_log_prob: Tensor, old_value: Tensor, args: Args
-) -> Batch:
+def estimate(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     """Judge each action of the rollout with the critic."""
     obs, action, reward, next_obs, terminated, ended, real = rollout
+    log_prob = agent.policy(obs).log_prob(action)  # (T, N)
     value = agent.value(obs)  # (T, N)
     next_value = value_of_next(agent, next_obs, ended, value)
     value, next_value = value * real, next_value * real  # So only real steps have an error.
@@ -277,7 +273,7 @@ def estimate(
     target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv[real].mean()) / (adv[real].std(correction=0) + 1e-8)
-    columns = obs, action, old_log_prob, old_value, adv, target
+    columns = obs, action, log_prob, value, adv, target
     return Batch(*(column[real] for column in columns))  # (T, N, ...) -> (B, ...)
 
 
@@ -1084,7 +1080,7 @@ NEW_RUN |= {"sources": [], "ending": []}
 OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_critic": False}
 OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "std_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"max_kl": 0.0, "init_noise": 1.0, "noise_memory": 0.0, "action_range": None}
-RETIRED = {"workers", "reward_clip", "constant_var"}  # Settings that only an older checkpoint has.
+RETIRED = {"workers", "reward_clip", "constant_var", "recompute_adv"}  # Former settings.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:

@@ -71,7 +71,6 @@ def main(num_envs: int = 1024, rollouts: int = 20, seed: int = 1, device: str = 
         update_epochs=4,
         num_minibatches=8,
         gamma=0.95,
-        recompute_adv=False,
         compile=False,
     )
     torch.manual_seed(seed)

@@ -119,9 +119,9 @@ _add(
 # ---- Training ------------------------------------------------------------------------------------
 
 # The peers estimate advantages once a rollout, and have none of the other additions.
-_PLAIN: Settings = {"compile": True, "recompute_adv": False, "norm_critic": False}
+_PLAIN: Settings = {"compile": True, "norm_critic": False}
 _PLAIN_PPO = _script("ppo_continuous", **_PLAIN, max_kl=0.0, bound_coef=0.0, noise_memory=0.0)
-_PLAIN_GENERAL: Settings = {"compile": False, "recompute_adv": False, "max_kl": 0.0}
+_PLAIN_GENERAL: Settings = {"compile": False, "max_kl": 0.0}
 _CONTINUOUS: dict[str, Any] = {
     "small": ("Pendulum", _mlp("Pendulum-v1", 16, 128, 10, 32, 10)),
     "large": ("HalfCheetah", _mlp("HalfCheetah-v5", 16, 128, 10, 32, 10)),

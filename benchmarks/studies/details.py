@@ -32,9 +32,6 @@ DETAILS = {
     "Value clipping (off)": Detail("clipped_squared_error", {"clip_vloss": True}),
     "An entropy bonus (off)": Detail("compute_loss", {"ent_coef": 0.01}),
     "Stopping at a KL limit": Detail("drift", {"max_kl": 0.0}, "HalfCheetah"),
-    "Fresh advantages each epoch": Detail(
-        "learn", {"recompute_adv": False}, "InvertedDoublePendulum", seeds=5
-    ),
     "A stronger critic": Detail("Agent", {"norm_critic": False}, "InvertedDoublePendulum", seeds=5),
     "Larger steps for the critic": Detail("make_optimizer", {"critic_lr_scale": 1.0}),
     "Larger steps for the std": Detail("make_optimizer", {"std_lr_scale": 1.0}),

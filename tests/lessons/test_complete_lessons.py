@@ -55,12 +55,11 @@ def test_the_advantages_and_the_loss_are_the_scripts():
     theirs = ppo_continuous.Agent(gym.make(args.env_id), their_args)
     theirs.actor, theirs.critic, theirs.log_std = agent.actor, agent.critic, agent.log_std
     with torch.no_grad():
-        old = theirs.policy(rollout.obs).log_prob(rollout.action), theirs.value(rollout.obs)
         batch = complete.estimate(
             agent, rollout, agent.policy(rollout.obs).log_prob(rollout.action), args
         )
     their_batch = ppo_continuous.estimate(
-        theirs, ppo_continuous.Rollout(*rollout, torch.ones_like(rollout.ended)), *old, their_args
+        theirs, ppo_continuous.Rollout(*rollout, torch.ones_like(rollout.ended)), their_args
     )
     same(batch.adv, their_batch.adv)
     same(batch.target, their_batch.target)

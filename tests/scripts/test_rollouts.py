@@ -69,15 +69,14 @@ def test_each_sample_is_used_once_an_epoch(script, steps, minibatches, updates):
 
 
 @each(PPO)
-@pytest.mark.parametrize("recompute", [False, True])
-def test_advantages_are_standardised_and_recomputed_on_request(script, recompute, updates):
+def test_advantages_are_standardised_and_serve_for_all_epochs(script, updates):
     calls = updates(script)
-    train(script, recompute_adv=recompute, norm_adv=True)
+    train(script, norm_adv=True)
     first, second = calls[0]["batch"], calls[1]["batch"]
     assert near(torch.stack([first.adv.mean(), first.adv.std(correction=0)]), [0, 1])
     assert torch.equal(first.old_log_prob, second.old_log_prob)
     assert torch.equal(first.old_value, second.old_value)  # What --clip-vloss stays near.
-    assert torch.equal(first.adv, second.adv) != recompute
+    assert torch.equal(first.adv, second.adv)
 
 
 @each(ON_POLICY)
