@@ -39,8 +39,6 @@ TASKS = {
     "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", _CONTINUOUS, 50_000, held_out=True),
     "Reacher": Task("Reacher-v5", _CONTINUOUS, 60_000, held_out=True),
     "Swimmer": Task("Swimmer-v5", _CONTINUOUS, 200_000),
-    "Pusher": Task("Pusher-v5", _CONTINUOUS, 100_000, held_out=True),
-    "Walker2d": Task("Walker2d-v5", _CONTINUOUS, 100_000),
     "Hopper": Task("Hopper-v5", _CONTINUOUS, 100_000),
     "HalfCheetah": Task("HalfCheetah-v5", _CONTINUOUS, 100_000),
     "Inventory": Task("benchmarks.tasks.real:Inventory-v0", _CONTINUOUS, 100_000),
