@@ -309,7 +309,7 @@ class Batch(NamedTuple):
 def estimate(
     agent: "Agent", training: Training, rollout: Rollout, start: Tensor, old: Output, args: Args
 ) -> Batch:
-    """Judge each action of the rollout with the critic. `old` is what the agent made of it."""
+    """Judge each action of the rollout with the critic. `old` holds its policies and values."""
     obs, pixels, first, illegal, action, reward, _, _, terminated, ended, real = rollout
     value = old.value * real  # (T, N). A step that is not real then has no error to pass on.
     next_value = value_after_step(agent, rollout, old) * real
