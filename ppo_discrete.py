@@ -89,6 +89,7 @@ class Args:
     vf_clip_coef: float = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
+    recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
@@ -127,14 +128,18 @@ def learn(
             renormalise(agent, raw)
         rollout = scale(agent, training, raw, args)
         before = behaviour(agent, raw)  # Step 4 measures the update by this.
+        with torch.no_grad():
+            old_log_prob = agent.policy(rollout.obs, rollout.illegal).log_prob(rollout.action)
+            old_value = agent.value(rollout.obs)
         # The penalty is defined by the exact KL, so it needs the whole policy that played.
         old = deepcopy(agent).requires_grad_(False) if args.objective == "kl-penalty" else None
 
-        # 2. Judge each action.
-        batch = estimate(agent, rollout, args)
+        for epoch in range(args.update_epochs):
+            # 2. Judge each action.
+            if epoch == 0 or args.recompute_adv:
+                batch = estimate(agent, rollout, old_log_prob, old_value, args)
 
-        # 3. Make the better ones likelier.
-        for _ in range(args.update_epochs):
+            # 3. Make the better ones likelier.
             update(agent, old, training, batch, args)
 
         # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
@@ -227,10 +232,11 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def estimate(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
+def estimate(
+    agent: "Agent", rollout: Rollout, old_log_prob: Tensor, old_value: Tensor, args: Args
+) -> Batch:
     """Judge each action of the rollout with the critic."""
     obs, illegal, action, reward, next_obs, terminated, ended, real = rollout
-    log_prob = agent.policy(obs, illegal).log_prob(action)  # (T, N)
     value = agent.value(obs)  # (T, N)
     next_value = value_of_next(agent, next_obs, ended, value)
     value, next_value = value * real, next_value * real  # So only real steps have an error.
@@ -238,7 +244,7 @@ def estimate(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv[real].mean()) / (adv[real].std(correction=0) + 1e-8)
-    columns = obs, illegal, action, log_prob, value, adv, target
+    columns = obs, illegal, action, old_log_prob, old_value, adv, target
     return Batch(*(column[real] for column in columns))  # (T, N, ...) -> (B, ...)
 
 
@@ -1184,7 +1190,7 @@ NEW_RUN |= {"sources": [], "ending": []}
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
 OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_critic": False}
 OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "action_masks": "info"}
-RETIRED = {"workers", "reward_clip", "constant_var", "recompute_adv"}  # Former settings.
+RETIRED = {"workers", "reward_clip", "constant_var"}  # Former settings.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:

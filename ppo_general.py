@@ -92,6 +92,7 @@ class Args:
     max_kl: float = 0.02  # End the passes once the policy has drifted this far. 0: never.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
+    recompute_adv: bool = True  # Estimate advantages afresh each epoch, as the critic improves.
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
     std_lr_scale: float | None = None  # The same for the std. Default: 1 to 3, by `std_pace`.
@@ -146,17 +147,19 @@ def learn(
             renormalise(agent, raw)
         rollout = scale(agent, training, raw, args)
         before = behaviour(agent, raw)  # Step 4 measures the update by this.
-        old = replay(agent, rollout, start)
+        old = now = replay(agent, rollout, start)
 
-        # 2. Judge each action.
-        batch = estimate(agent, training, rollout, start, old, args)
-
-        # 3. Make the better ones likelier, until the policy has drifted too far for that.
         for epoch in range(args.update_epochs):
+            # 2. Judge each action.
+            if epoch == 0 or args.recompute_adv:
+                batch = estimate(agent, training, rollout, start, old, now, args)
+
+            # 3. Make the better ones likelier, until the policy has drifted too far for that.
             update(agent, training, batch, args)
-            may_stop = args.max_kl and epoch + 1 < args.update_epochs  # A replay is costly.
-            if may_stop and drift(replay(agent, rollout, start), old, rollout) > args.max_kl:
-                break
+            if epoch + 1 < args.update_epochs and (args.recompute_adv or args.max_kl):
+                now = replay(agent, rollout, start)
+                if args.max_kl and drift(now, old, rollout) > args.max_kl:
+                    break
 
         # 4. Adapt and report. The normalisers waited, so that the update saw what the agent saw.
         losses = diagnose(agent, batch, args) | {"epochs": torch.tensor(epoch + 1)}
@@ -307,12 +310,18 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def estimate(
-    agent: "Agent", training: Training, rollout: Rollout, start: Tensor, old: Output, args: Args
+    agent: "Agent",
+    training: Training,
+    rollout: Rollout,
+    start: Tensor,
+    old: Output,
+    now: Output,
+    args: Args,
 ) -> Batch:
-    """Judge each action of the rollout with the critic. `old` holds its policies and values."""
+    """Judge each action with the critic as it is `now`. `old` is the agent as it played."""
     obs, pixels, first, illegal, action, reward, _, _, terminated, ended, real = rollout
-    value = old.value * real  # (T, N). A step that is not real then has no error to pass on.
-    next_value = value_after_step(agent, rollout, old) * real
+    value = now.value * real  # (T, N). A step that is not real then has no error to pass on.
+    next_value = value_after_step(agent, rollout, now) * real
     adv = gae(reward, value, next_value, terminated, ended, training.gamma, training.lam)
     target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
@@ -338,15 +347,15 @@ def estimate(
     return batch._replace(weight=batch.weight / batch.weight.mean())
 
 
-def value_after_step(agent: "Agent", rollout: Rollout, old: Output) -> Tensor:
+def value_after_step(agent: "Agent", rollout: Rollout, now: Output) -> Tensor:
     """V(s') for each step (T, N). Mostly s' is the next step's s, whose value is known."""
-    next_value = old.value.roll(-1, 0)
+    next_value = now.value.roll(-1, 0)
     cut = rollout.ended.clone()
     cut[-1] = True  # Where an episode or the rollout ends, s' is not among the steps.
     features = agent.see(rollout.next_obs[cut], rollout.next_pixels[cut])[None]
     # MEMORY: s' belongs to the episode that led to it, so it goes on from that step's state.
     begins = torch.zeros_like(features[..., 0], dtype=torch.bool)
-    value, _ = agent.value(features, begins, old.state[cut][:, CRITIC])
+    value, _ = agent.value(features, begins, now.state[cut][:, CRITIC])
     next_value[cut] = value[0]  # They were sequences of one step.
     return next_value
 
@@ -1653,7 +1662,6 @@ NEW_RUN: dict[str, Any] = {"counters": (0, 0.0, 0.0), "state": {}, "numbers": {}
 NEW_RUN |= {"sources": [], "ending": []}
 # Settings that an older checkpoint may lack, with the values that give the behaviour that it had.
 OLDER_SETTINGS: dict[str, Any] = {"action_range": None}
-RETIRED = {"recompute_adv"}  # Former settings.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:
@@ -2025,7 +2033,7 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         if "probes" in checkpoint:  # Its seeded draws took other random numbers.
             observations, actions, *features = checkpoint["probes"]
             checkpoint["probes"] = observations[:16], actions[:16], *features
-    return checkpoint | {"settings": {k: x for k, x in settings.items() if k not in RETIRED}}
+    return checkpoint | {"settings": settings}
 
 
 def reopen(run_dir: str | Path, changes: dict[str, Any], fixed: set[str]) -> tuple[Args, dict]:

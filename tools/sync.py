@@ -56,7 +56,7 @@ OWN = {
     "flatten": "ppo_continuous+ppo_b_mujoco+dice_sac",
     "check_memory": "dice_ppo dice_sac ppo_b_atari",
     "FREE_SETTINGS": "ppo_b_atari",
-    "RETIRED": "ppo_general ppo_b_mujoco dice_ppo dice_sac",
+    "RETIRED": "ppo_continuous ppo_b_mujoco dice_sac",
     "train": "ppo_b_atari",
     "agent_to_train": "ppo_b_atari+dice_sac",
     "make_agent": "ppo_continuous+ppo_b_mujoco ppo_b_atari+dice_sac",

@@ -121,7 +121,7 @@ _add(
 # The peers estimate advantages once a rollout, and have none of the other additions.
 _PLAIN: Settings = {"compile": True, "norm_critic": False}
 _PLAIN_PPO = _script("ppo_continuous", **_PLAIN, max_kl=0.0, bound_coef=0.0, noise_memory=0.0)
-_PLAIN_GENERAL: Settings = {"compile": False, "max_kl": 0.0}
+_PLAIN_GENERAL: Settings = {"compile": False, "recompute_adv": False, "max_kl": 0.0}
 _CONTINUOUS: dict[str, Any] = {
     "small": ("Pendulum", _mlp("Pendulum-v1", 16, 128, 10, 32, 10)),
     "large": ("HalfCheetah", _mlp("HalfCheetah-v5", 16, 128, 10, 32, 10)),
@@ -135,7 +135,7 @@ _add(
     "discrete",
     "Training",
     "train",
-    _script("ppo_discrete", **_PLAIN),
+    _script("ppo_discrete", **_PLAIN, recompute_adv=False),
     [SB3, SBX],
     small=("CartPole", _mlp("CartPole-v1", 4, 128, 4, 4, 40)),
     large=("LunarLander, 256 units", _mlp("LunarLander-v3", 16, 128, 4, 4, 10, hidden_size=256)),

@@ -230,11 +230,13 @@ def test_advantages_loss_and_gradient_are_the_scripts(name, script, objective, f
     theirs = script.Agent(gym.make(args.env_id), their_args)
     copy_weights(agent, theirs)
 
-    columns = rollout._asdict() | {"real": torch.ones_like(rollout.ended)}
+    columns, old = rollout._asdict() | {"real": torch.ones_like(rollout.ended)}, ()
     if script is ppo_discrete:  # Its actions have parts, and some choices may be illegal.
         illegal = torch.zeros(*rollout.action.shape, 1, 3, dtype=torch.bool)
         columns |= {"illegal": illegal, "action": rollout.action.long()[..., None]}
-    their_batch = script.estimate(theirs, script.Rollout(**columns), their_args)
+        log_prob = theirs.policy(rollout.obs, illegal).log_prob(columns["action"])
+        old = log_prob, theirs.value(rollout.obs)
+    their_batch = script.estimate(theirs, script.Rollout(**columns), *old, their_args)
     batch = lesson.estimate(agent, rollout, args)
     for field in "adv", "target", "old_log_prob":
         same(getattr(batch, field), getattr(their_batch, field))

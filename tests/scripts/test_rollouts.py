@@ -69,14 +69,20 @@ def test_each_sample_is_used_once_an_epoch(script, steps, minibatches, updates):
 
 
 @each(PPO)
-def test_advantages_are_standardised_and_serve_for_all_epochs(script, updates):
+def test_advantages_are_standardised_and_only_ppo_discrete_renews_them(script, updates):
     calls = updates(script)
     train(script, norm_adv=True)
     first, second = calls[0]["batch"], calls[1]["batch"]
     assert near(torch.stack([first.adv.mean(), first.adv.std(correction=0)]), [0, 1])
     assert torch.equal(first.old_log_prob, second.old_log_prob)
     assert torch.equal(first.old_value, second.old_value)  # What --clip-vloss stays near.
-    assert torch.equal(first.adv, second.adv)
+    assert torch.equal(first.adv, second.adv) == (script is not ppo_discrete)
+
+
+def test_advantages_serve_for_all_epochs_on_request(updates):
+    calls = updates(ppo_discrete)
+    train(ppo_discrete, recompute_adv=False)
+    assert torch.equal(calls[0]["batch"].adv, calls[1]["batch"].adv)
 
 
 @each(ON_POLICY)
