@@ -21,19 +21,8 @@ DICE_WEIGHTS = Study(
 
 # A lone agent gets as many updates as each agent of a team of five.
 _SAC: Settings = {"num_agents": 1, "num_envs": 1, "diversity": False, "updates_per_step": 0.2}
-_NORMALISED = {"SAC": _SAC, "DiCE-SAC, weight 0.2": {"diversity_weight": 0.2}}
-_RAW: dict[str, Settings] = {
-    "Unnormalised: SAC": _SAC,
-    "Unnormalised: weight 1": {"diversity_weight": 1.0},
-    "Unnormalised: weight 1, shared buffer": {"diversity_weight": 1.0, "share": "buffer"},
-}
-SAC = Study(
-    "sac",
-    [
-        *cross("dice_sac", _NORMALISED, ["HalfCheetah-v5"]),
-        *cross("dice_sac", _RAW, ["HalfCheetah-v5"], seeds=1, norm_obs=False, norm_reward=False),
-    ],
-)
+_TEAMS = {f"DiCE-SAC, weight {x:g}": {"diversity_weight": x} for x in (0.2, 1.0)}
+SAC = Study("sac", cross("dice_sac", {"SAC": _SAC} | _TEAMS, ["HalfCheetah-v5"]))
 
 # A short run's defaults come from tuning on Pong and Breakout. Qbert played no part in that.
 _GAMES = {"ALE/Pong-v5": 600_000, "ALE/Breakout-v5": 2_000_000, "ALE/Qbert-v5": 600_000}
