@@ -17,7 +17,7 @@ DiCE runs K such agents, each in environments of its own, and all learn from all
 unlike the team (`diversity_reward`), measured against slow copies of the policies
 (`delayed_update`). A third critic learns that reward's return, with the same bonus for entropy, and
 the actor steps between the two gradients (`fuse_gradients`). The paper steps halfway, but in our
-runs the team then stalled, so the default leans to the task. It keeps up with SAC, and no more.
+runs the team then stalled, so the default leans to the task.
 
 Peng, Sun and Zhou, "Non-local Policy Optimization via Diversity-regularized Collaborative
 Exploration", https://arxiv.org/abs/2006.07781. SAC: Haarnoja et al., arXiv 1812.05905.

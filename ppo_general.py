@@ -156,6 +156,7 @@ def learn(
 
             # 3. Make the better ones likelier, until the policy has drifted too far for that.
             update(agent, training, batch, args)
+            # A replay is costly, so it is made only if the next epoch has a use for it.
             if epoch + 1 < args.update_epochs and (args.recompute_adv or args.max_kl):
                 now = replay(agent, rollout, start)
                 if args.max_kl and drift(now, old, rollout) > args.max_kl:
