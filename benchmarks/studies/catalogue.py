@@ -26,6 +26,7 @@ _ALL = [
     far_prizes.STUDY,
     everyday.STUDY,
     details.STUDY,
+    details.LONG,
     general.STUDY,
     imitation.STUDY,
     advice.STUDY,

@@ -2,12 +2,13 @@
 
 The usual details are all tried on Queue, whose seeds differ little. Each of our own is tried on a
 task where it mattered on the tuning seeds. The runs with no change are the everyday study's.
+Two were made for long runs, so they are also set against the defaults at a million steps.
 """
 
 from typing import NamedTuple
 
-from benchmarks.studies import everyday, players
-from benchmarks.studies.study import Job, Settings, Study
+from benchmarks.studies import everyday, players, scripts
+from benchmarks.studies.study import Job, Settings, Study, cross
 from benchmarks.studies.tables import verdict
 from ppolab.runs.settings import flags
 from ppolab.text import markdown, number
@@ -33,10 +34,10 @@ DETAILS = {
     "An entropy bonus (off)": Detail("compute_loss", {"ent_coef": 0.01}),
     "Stopping at a KL limit": Detail("drift", {"max_kl": 0.0}, "HalfCheetah"),
     "A stronger critic": Detail("Agent", {"norm_critic": False}, "InvertedDoublePendulum", seeds=5),
-    "Larger steps for the critic": Detail("make_optimizer", {"critic_lr_scale": 1.0}),
+    "Larger steps for the critic": Detail("make_optimizer", {"critic_lr_scale": 1.0}, seeds=10),
     "Larger steps for the std": Detail("make_optimizer", {"std_lr_scale": 1.0}),
     "Larger steps in short runs": Detail("first_lr", {"learning_rate": 4e-4}, "Dial"),
-    "A cost past the bounds": Detail("compute_loss", {"bound_coef": 0.0}, "Inventory"),
+    "A cost past the bounds": Detail("compute_loss", {"bound_coef": 0.0}, "Inventory", seeds=10),
     "Staggered episodes": Detail("Simulator", {"stagger": False}, "Swimmer", seeds=5),
     "Repeated early actions": Detail(
         "chance_to_repeat", {"noise_memory": 0.0}, "MountainCarContinuous", seeds=5
@@ -51,13 +52,31 @@ STUDY = Study(
     ],
 )
 
+LONG_DETAILS = {
+    "The KL limit, in a long run": Detail("drift", {"max_kl": 0.0}, "Ant"),
+    "The stronger critic, in a long run": Detail("Agent", {"norm_critic": False}, "Hopper", 5),
+}
+LONG = Study(
+    "long-details",
+    [
+        job
+        for name, (_, change, task, seeds) in LONG_DETAILS.items()
+        for job in cross("ppo_continuous", {name: change}, [f"{task}-v5"], seeds)
+    ],
+)
 
-def table() -> str:
-    scores, everyday_scores = STUDY.scores(), everyday.STUDY.scores()
+
+def _rows(details: dict[str, Detail], study: Study, unchanged: Study) -> list[list[str]]:
+    scores, usual_scores = study.scores(), unchanged.scores()
     rows = []
-    for name, (function, change, task, _) in DETAILS.items():
-        changed, usual = scores[task][name], everyday_scores[task]["PPO"]
+    for name, (function, change, task, _) in details.items():
+        changed, usual = scores[task][name], usual_scores[task]["PPO"]
         judged = verdict(changed, usual)
         both = f"{number(usual.mean())} → {number(changed.mean())}" if judged else ""
         rows.append([name, f"`{function}`", f"`{' '.join(flags(change))}`", task, both, judged])
+    return rows
+
+
+def table() -> str:
+    rows = _rows(DETAILS, STUDY, everyday.STUDY) + _rows(LONG_DETAILS, LONG, scripts.DEFAULTS)
     return markdown(["Detail", "Where", "The change", "Task", "Score", "The change is"], rows)
