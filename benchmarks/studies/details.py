@@ -38,6 +38,7 @@ DETAILS = {
     "Larger steps for the std": Detail("make_optimizer", {"std_lr_scale": 1.0}),
     "Larger steps in short runs": Detail("first_lr", {"learning_rate": 4e-4}, "Dial"),
     "A cost past the bounds": Detail("compute_loss", {"bound_coef": 0.0}, "Inventory", seeds=10),
+    "A smaller first std": Detail("Agent", {"init_log_std": 0.0}, "HalfCheetah", seeds=5),
     "Staggered episodes": Detail("Simulator", {"stagger": False}, "Swimmer", seeds=5),
     "Repeated early actions": Detail(
         "chance_to_repeat", {"noise_memory": 0.0}, "MountainCarContinuous", seeds=5
@@ -54,6 +55,7 @@ STUDY = Study(
 
 LONG_DETAILS = {
     "The KL limit, in a long run": Detail("drift", {"max_kl": 0.0}, "Ant"),
+    "The KL limit, with 17 joints": Detail("drift", {"max_kl": 0.0}, "Humanoid"),
     "The stronger critic, in a long run": Detail("Agent", {"norm_critic": False}, "Hopper", 5),
 }
 LONG = Study(
