@@ -92,6 +92,7 @@ class Args:
     vf_clip_coef: float = 0.2  # With --clip-vloss: how far a value may move and still gain.
 
     # Rarer additions. Some are ours, and the manual gives the sources of the others.
+    recompute_adv: bool | None = None  # Estimate advantages each epoch. Default: in a short run.
     stagger: bool = True  # If episodes end together, let some environments wait while others play.
     norm_critic: bool = True  # Give the critic twice the actor's width, LayerNorm and ReLU.
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
@@ -116,6 +117,10 @@ class Args:
         return gradient_steps >= 25_000 if self.compile is None else self.compile
 
     @property
+    def recomputes(self) -> bool:
+        return self.num_iterations < 100 if self.recompute_adv is None else self.recompute_adv
+
+    @property
     def first_lr(self) -> float:
         """Gradient descent does best with steps in proportion to 1 / sqrt(their number)."""
         rollouts = min(max(self.num_iterations, 16), 500)
@@ -134,7 +139,7 @@ class Args:
         own |= {"norm_adv": False, "norm_minibatch": True, "norm_obs": True, "norm_reward": True}
         own |= {"clip_vloss": True, "vf_clip_coef": 0.2, "init_log_std": 0, "adam_beta2": 0.999}
         # Neither has these.
-        own |= {"stagger": False, "norm_critic": False, "bound_coef": 0}
+        own |= {"recompute_adv": False, "stagger": False, "norm_critic": False, "bound_coef": 0}
         own |= {"critic_lr_scale": 1, "std_lr_scale": 1, "steady_norm": False}
         return cls(env_id=env_id, **own | changes)
 
@@ -158,14 +163,18 @@ def learn(
             renormalise(agent, raw)
         rollout = scale(agent, training, raw, args)
         before = behaviour(agent, raw)  # Step 4 measures the update by this.
+        with torch.no_grad():
+            old_log_prob = agent.policy(rollout.obs).log_prob(rollout.action)
+            old_value = agent.value(rollout.obs)
         # This barrier is defined by the exact KL, so it needs the whole policy that played.
         old = deepcopy(agent).requires_grad_(False) if args.objective == "kl-barrier" else None
 
-        # 2. Judge each action.
-        batch = estimate(agent, rollout, args)
+        for epoch in range(args.update_epochs):
+            # 2. Judge each action.
+            if epoch == 0 or args.recomputes:
+                batch = estimate(agent, rollout, old_log_prob, old_value, args)
 
-        # 3. Make the better ones likelier.
-        for _ in range(args.update_epochs):
+            # 3. Make the better ones likelier.
             update(agent, old, training, batch, args)
 
         # 4. Adapt and report. The normaliser has waited, so that the update saw what the agent saw.
@@ -252,10 +261,11 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def estimate(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
+def estimate(
+    agent: "Agent", rollout: Rollout, old_log_prob: Tensor, old_value: Tensor, args: Args
+) -> Batch:
     """Judge each action of the rollout with the critic."""
     obs, action, reward, next_obs, terminated, ended, real = rollout
-    log_prob = agent.policy(obs).log_prob(action)  # (T, N)
     value = agent.value(obs)  # (T, N)
     next_value = value_of_next(agent, next_obs, ended, value)
     value, next_value = value * real, next_value * real  # So only real steps have an error.
@@ -263,7 +273,7 @@ def estimate(agent: "Agent", rollout: Rollout, args: Args) -> Batch:
     target = value + adv  # The return: what the critic expected, plus the advantage.
     if args.norm_adv:
         adv = (adv - adv[real].mean()) / (adv[real].std(correction=0) + 1e-8)
-    columns = obs, action, log_prob, value, adv, target
+    columns = obs, action, old_log_prob, old_value, adv, target
     return Batch(*(column[real] for column in columns))  # (T, N, ...) -> (B, ...)
 
 
@@ -1013,6 +1023,7 @@ def check_settings(args: Args) -> None:
     check_range(args, "init_log_std", -20, 20)
     objectives = "barrier", "kl-barrier", "ratio-barrier", "clip"
     check_choices(args, objective=objectives, activation=("tanh", "relu"))
+    check_choices(args, recompute_adv=(True, False, None))
     rollout = f"a rollout of {args.batch_size} steps (--num-envs x --num-steps)"
     require(args.num_iterations, f"--total-timesteps {args.total_timesteps} must cover {rollout}.")
     require(args.num_minibatches <= args.batch_size, f"--num-minibatches must fit {rollout}.")
@@ -1100,7 +1111,7 @@ OLDER_SETTINGS: dict[str, Any] = {"batched": False, "stagger": False, "norm_crit
 OLDER_SETTINGS |= {"critic_lr_scale": 1.0, "std_lr_scale": 1.0, "bound_coef": 0.0}
 OLDER_SETTINGS |= {"action_range": None, "adam_beta2": 0.99, "steady_norm": True}
 OLDER_SETTINGS |= {"norm_minibatch": False}
-RETIRED = {"workers", "reward_clip", "constant_var", "recompute_adv", "max_kl"}  # Former settings.
+RETIRED = {"workers", "reward_clip", "constant_var", "max_kl"}  # Only older checkpoints have these.
 
 
 def train(args: Args, checkpoint: dict[str, Any] = NEW_RUN) -> tuple[Agent, dict[str, Any]]:
@@ -1628,6 +1639,8 @@ def parse_env_kwargs(words: Iterable[str]) -> dict[str, Any]:
 class Flags(Args):
     # Compile the update, or never. By default, a run compiles if it repays the wait.
     compile: tyro.conf.DisallowNone[bool | None] = None
+    # Estimate advantages afresh in each epoch. By default, a run of under 100 rollouts does.
+    recompute_adv: tyro.conf.DisallowNone[bool | None] = None
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ _add(
     "barrier",
     "Training",
     "train",
-    _script("ppo_b_mujoco", **_PLAIN, bound_coef=0.0),
+    _script("ppo_b_mujoco", **_PLAIN, recompute_adv=False, bound_coef=0.0),
     [SB3],
     **_CONTINUOUS,
 )

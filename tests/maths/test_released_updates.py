@@ -1,7 +1,7 @@
 """From the same weights and samples, `learn` does what it did in the released commit.
 
 fixtures/released-updates.json holds what `outcome` gave with the scripts of 8516c1e, at
-recompute_adv=False for ppo_continuous and ppo_b_mujoco. Never make it with later scripts.
+recompute_adv=False for ppo_continuous. Never make it with later scripts.
 """
 
 import importlib

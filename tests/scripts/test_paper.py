@@ -34,7 +34,7 @@ def test_ppo_b_on_mujoco_is_its_table_6():
     holds(args, num_steps=2048, first_lr=3e-4, anneal_lr=True, update_epochs=10, gamma=0.99)
     holds(args, gae_lambda=0.95, barrier_mu=1, barrier_delta=0.5, num_envs=16, hidden_size=64)
     holds(args, total_timesteps=10e6, objective="barrier", activation="tanh", norm_critic=False)
-    holds(args, critic_lr_scale=1, std_lr_scale=1)
+    holds(args, recomputes=False, critic_lr_scale=1, std_lr_scale=1)
     assert args.batch_size / args.num_minibatches == 64
 
 

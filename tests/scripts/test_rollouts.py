@@ -8,6 +8,7 @@ import torch
 
 import dice_ppo
 import dice_sac
+import ppo_b_mujoco
 import ppo_discrete
 import toy_envs
 from helpers import ON_POLICY, PPO, VECTOR, each, fix_critic, having, near, train
@@ -69,20 +70,29 @@ def test_each_sample_is_used_once_an_epoch(script, steps, minibatches, updates):
 
 
 @each(PPO)
-def test_advantages_are_standardised_and_only_ppo_discrete_renews_them(script, updates):
+def test_advantages_are_standardised_and_only_ppo_continuous_keeps_them(script, updates):
     calls = updates(script)
     train(script, norm_adv=True)
     first, second = calls[0]["batch"], calls[1]["batch"]
     assert near(torch.stack([first.adv.mean(), first.adv.std(correction=0)]), [0, 1])
     assert torch.equal(first.old_log_prob, second.old_log_prob)
     assert torch.equal(first.old_value, second.old_value)  # What --clip-vloss stays near.
-    assert torch.equal(first.adv, second.adv) == (script is not ppo_discrete)
+    assert torch.equal(first.adv, second.adv) == (script.__name__ == "ppo_continuous")
 
 
-def test_advantages_serve_for_all_epochs_on_request(updates):
-    calls = updates(ppo_discrete)
-    train(ppo_discrete, recompute_adv=False)
+@each([ppo_discrete, ppo_b_mujoco])
+def test_advantages_serve_for_all_epochs_on_request(script, updates):
+    calls = updates(script)
+    train(script, recompute_adv=False)
     assert torch.equal(calls[0]["batch"].adv, calls[1]["batch"].adv)
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_a_long_run_of_ppo_b_renews_its_advantages_only_on_request(asked, updates):
+    calls = updates(ppo_b_mujoco)
+    small = {"num_envs": 2, "num_steps": 4, "num_minibatches": 1, "update_epochs": 2}
+    train(ppo_b_mujoco, recompute_adv=asked, total_timesteps=800, **small)
+    assert torch.equal(calls[0]["batch"].adv, calls[1]["batch"].adv) == (not asked)
 
 
 @each(ON_POLICY)
