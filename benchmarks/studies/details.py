@@ -38,7 +38,8 @@ DETAILS = {
     "Larger steps for the std": Detail("make_optimizer", {"std_lr_scale": 1.0}),
     "Larger steps in short runs": Detail("first_lr", {"learning_rate": 4e-4}, "Dial"),
     "A cost past the bounds": Detail("compute_loss", {"bound_coef": 0.0}, "Inventory", seeds=10),
-    "A smaller first std": Detail("Agent", {"init_log_std": 0.0}, "HalfCheetah", seeds=5),
+    "A smaller first std": Detail("Agent", {"init_log_std": 0.0}, "HalfCheetah", seeds=10),
+    "The same, with 7 joints": Detail("Agent", {"init_log_std": 0.0}, "Pusher", seeds=5),
     "Staggered episodes": Detail("Simulator", {"stagger": False}, "Swimmer", seeds=5),
     "Repeated early actions": Detail(
         "chance_to_repeat", {"noise_memory": 0.0}, "MountainCarContinuous", seeds=5
