@@ -2,7 +2,7 @@
 
 The usual details are all tried on Queue, whose seeds differ little. Each of our own is tried on a
 task where it mattered on the tuning seeds. The runs with no change are the everyday study's.
-Two were made for long runs, so they are also set against the defaults at a million steps.
+Three are also set against the defaults at a million steps.
 """
 
 from typing import NamedTuple
@@ -58,6 +58,7 @@ LONG_DETAILS = {
     "The KL limit, in a long run": Detail("drift", {"max_kl": 0.0}, "Ant"),
     "The KL limit, with 17 joints": Detail("drift", {"max_kl": 0.0}, "Humanoid"),
     "The stronger critic, in a long run": Detail("Agent", {"norm_critic": False}, "Hopper", 5),
+    "The smaller first std, in a long run": Detail("Agent", {"init_log_std": 0.0}, "Humanoid"),
 }
 LONG = Study(
     "long-details",

@@ -236,6 +236,8 @@ def test_advantages_loss_and_gradient_are_the_scripts(name, script, objective, f
         columns |= {"illegal": illegal, "action": rollout.action.long()[..., None]}
         log_prob = theirs.policy(rollout.obs, illegal).log_prob(columns["action"])
         old = log_prob, theirs.value(rollout.obs)
+    if script is ppo_b_mujoco:
+        old = theirs.policy(rollout.obs).log_prob(rollout.action), theirs.value(rollout.obs)
     their_batch = script.estimate(theirs, script.Rollout(**columns), *old, their_args)
     batch = lesson.estimate(agent, rollout, args)
     for field in "adv", "target", "old_log_prob":

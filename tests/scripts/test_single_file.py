@@ -48,7 +48,7 @@ def test_sync_copies_what_is_shared_and_nothing_else():
 
     everywhere, in_a_family = (
         "    carry = list(",
-        "    obs, action, reward, next_obs, terminated",
+        "class FlatEnv(",
     )
     marks = [
         next(line for line in source(ppo_continuous).splitlines() if line.startswith(start))
