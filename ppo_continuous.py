@@ -94,7 +94,7 @@ class Args:
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
     std_lr_scale: float | None = None  # The same for the std. Default: 1 to 3, by `std_pace`.
     bound_coef: float = 0.1  # Cost of aiming past an action's bounds.
-    init_noise: float = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
+    init_noise: float = 1.3  # The first std is this / sqrt(min(A, 8)), in bounds of -1 to 1.
     init_log_std: float | None = None  # If given, it replaces init_noise.
     noise_memory: float = 0.8  # The chance to repeat an early action, split among the dimensions.
 
@@ -414,7 +414,8 @@ class Agent(nn.Module):
         # The last layer is tiny, so that the first policy has no opinions to unlearn.
         self.actor = mlp(inputs, args.hidden_size, outputs, args.activation, last_gain=0.01)
         # std = init_noise / sqrt(A), so that a body with more joints is shaken no harder.
-        usual = math.log(args.init_noise / math.sqrt(outputs))
+        # A counts only up to 8, or such a body would explore too little.
+        usual = math.log(args.init_noise / math.sqrt(min(outputs, 8)))
         log_std = usual if args.init_log_std is None else args.init_log_std
         self.log_std = nn.Parameter(log_std * torch.ones(outputs))
         if args.norm_critic:  # LayerNorm helps to follow targets that move (arXiv 2402.18762).

@@ -97,7 +97,7 @@ class Args:
     critic_lr_scale: float = 3.0  # The critic's step size, as a multiple of learning_rate.
     std_lr_scale: float | None = None  # The same for the std. Default: 1 to 3, by `std_pace`.
     bound_coef: float = 0.1  # Cost of aiming past an amount's bounds.
-    init_noise: float = 1.3  # The first std is this / sqrt(A), where the bounds are -1 and 1.
+    init_noise: float = 1.3  # The first std is this / sqrt(min(A, 8)), in bounds of -1 to 1.
     noise_memory: float = 0.8  # The chance to repeat early amounts, split among the dimensions.
 
     @property
@@ -493,7 +493,8 @@ class Agent(nn.Module):
         outputs = sum(self.to_env.counts) + amounts
         self.actor = mlp(self.actor_memory.outputs, width, outputs, "tanh", last_gain=0.01)
         # std = init_noise / sqrt(A), so that a body with more joints is shaken no harder.
-        log_std = math.log(args.init_noise / math.sqrt(max(amounts, 1)))
+        # A counts only up to 8, or such a body would explore too little.
+        log_std = math.log(args.init_noise / math.sqrt(np.clip(amounts, 1, 8)))
         self.log_std: nn.Parameter = nn.Parameter(log_std * torch.ones(amounts))
         # LayerNorm helps to follow targets that move (arXiv 2402.18762).
         critic_inputs = self.critic_memory.outputs

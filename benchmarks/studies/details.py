@@ -59,6 +59,7 @@ LONG_DETAILS = {
     "The KL limit, with 17 joints": Detail("drift", {"max_kl": 0.0}, "Humanoid"),
     "The stronger critic, in a long run": Detail("Agent", {"norm_critic": False}, "Hopper", 5),
     "The smaller first std, in a long run": Detail("Agent", {"init_log_std": 0.0}, "Humanoid"),
+    "The same, with 6 joints": Detail("Agent", {"init_log_std": 0.0}, "HalfCheetah", 5),
 }
 LONG = Study(
     "long-details",

@@ -117,6 +117,14 @@ def test_the_first_noise_has_the_given_length_unless_a_std_is_given(script):
     assert near(agent_for(script, "matrix", init_noise=2, init_log_std=-1)[0].log_std, [-1] * 6)
 
 
+@pytest.mark.parametrize("name", ["ppo_continuous", "ppo_general", "ppo_b_mujoco"])
+@pytest.mark.parametrize(("joints", "std"), [(4, 1), (8, 0.5**0.5), (17, 0.5**0.5)])
+def test_the_first_std_narrows_only_up_to_eight_joints(name, joints, std):
+    script, env = importlib.import_module(name), gym.Env()
+    env.observation_space, env.action_space = (gym.spaces.Box(-1, 1, (n,)) for n in (3, joints))
+    assert near(script.Agent(env, script.Args(init_noise=2)).log_std.exp(), [std] * joints)
+
+
 @pytest.mark.parametrize("joints", [1, 8, 17, 60])
 def test_the_barrier_leaves_a_first_policy_room_to_move_however_many_joints_it_has(joints):
     env = gym.Env()
