@@ -17,6 +17,7 @@ from benchmarks.studies import (
 _ALL = [
     scripts.DEFAULTS,
     papers.PPO_B,
+    papers.CONTROLS,
     papers.DICE,
     claims.STUDY,
     scripts.ATARI,

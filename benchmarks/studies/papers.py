@@ -20,6 +20,18 @@ PPO_B = Study(
     cross("ppo_b_mujoco", _OBJECTIVES, [f"{task}-v5" for task in TABLE_7], paper=True),
     figure="reward_100",
 )
+# Why does the barrier fall short? Each control changes one thing, on the task with the widest gap.
+_CONTROLS: dict[str, Settings] = {
+    # `ppo2` fixes the number of minibatches, so the paper's 16 actors may have made them larger.
+    "Minibatches of 1024": {"num_minibatches": 32},
+    # The paper's barrier hardly grips while the density is low. This one is blind to its scale.
+    "Ratio barrier": {"objective": "ratio-barrier"},
+}
+CONTROLS = Study(
+    "ppo-b-controls",
+    cross("ppo_b_mujoco", _CONTROLS, ["Walker2d-v5"], seeds=1, paper=True),
+    figure="reward_100",
+)
 
 # Peng, Sun and Zhou, Table 1: the return of the best agent at any time, for DiCE and for PPO.
 TABLE_1 = {"HalfCheetah": (2860.45, 1216.41), "Ant": (2517.65, 1230.82)}
