@@ -118,6 +118,7 @@ class Args:
 
     @property
     def recomputes(self) -> bool:
+        """Fresh advantages steady a short run. In a long one they only cost time."""
         return self.num_iterations < 100 if self.recompute_adv is None else self.recompute_adv
 
     @property
@@ -615,7 +616,9 @@ def renormalise(agent: Agent, raw: Rollout, before: Tensor | None = None) -> Non
     now = behaviour(agent, raw)
     allowed = 0.05**2 if before is None else (now - before).square().mean()
     agent.normaliser.observe(raw.obs[raw.real])
-    for share in (0.99, 0.5, 0.2, 0.05, 0) if agent.args.steady_norm else ():
+    if not agent.args.steady_norm:
+        return
+    for share in 0.99, 0.5, 0.2, 0.05, 0:
         if (behaviour(agent, raw) - now).square().mean() <= allowed:
             break
         agent.normaliser.follow(share)
@@ -655,7 +658,8 @@ def parameter_groups(agent: Agent, **lr_scales: float) -> list[dict[str, Any]]:
     for name, weight in agent.named_parameters():
         part = name.split(".")[0]
         groups.setdefault(part if part in lr_scales else "others", []).append(weight)
-    return [{"params": x, "lr_scale": float(lr_scales.get(part, 1))} for part, x in groups.items()]
+    scales = {part: {"lr_scale": float(x)} for part, x in lr_scales.items()}
+    return [{"params": weights} | scales.get(part, {}) for part, weights in groups.items()]
 
 
 def set_learning_rate(agent: Agent, optimizer: torch.optim.Optimizer, lr: float) -> None:
@@ -1370,7 +1374,7 @@ def restore(parts: dict[str, Any], checkpoint: dict[str, Any]) -> None:
     optimizer = parts["optimizer"]
     kind = checkpoint.get("optimizer", type(optimizer).__name__)
     require(kind == type(optimizer).__name__, misfit(f"the run's optimiser is {kind}", checkpoint))
-    fused = optimizer.defaults.get("fused")
+    groups = list(optimizer.param_groups)  # Loading puts the saved ones in their place.
     try:
         for name, state in checkpoint["state"].items():
             if name.endswith("adam"):
@@ -1379,8 +1383,9 @@ def restore(parts: dict[str, Any], checkpoint: dict[str, Any]) -> None:
                 parts[name].load_state_dict(state)
     except (KeyError, ValueError, RuntimeError) as error:
         raise RunError(misfit(f"the run's {name} does not fit this script", checkpoint)) from error
-    for group in optimizer.param_groups:
-        group["fused"] = fused  # It follows --compile, which may change in a run.
+    # These two follow --compile and the budget, which may change in a run.
+    for group, fresh in zip(optimizer.param_groups, groups, strict=True):
+        group.update({key: fresh[key] for key in ("fused", "lr_scale") if key in fresh})
 
 
 def split_adam(name: str, agent: Agent, optimizer: Any, state: dict[str, Any]) -> None:

@@ -116,7 +116,7 @@ def _learn_from_dataset(dataset: Any, script: Any, agent: Any) -> list[Tensor]:
 
 def _rehearse(agent: Any, optimizer: Any, weights: list[Tensor], updates: Iterator[Any]) -> Any:
     """Let some updates teach the critic alone. Returns the progress of the last."""
-    # The optimiser keeps each group's lr_scale, so the step size lasts when the run is resumed.
+    # make_optimizer gives the actor no lr_scale, so this one lasts when the run is resumed.
     groups = [x for x in optimizer.param_groups if set(x["params"]) & set(weights)]
     usual = [group.get("lr_scale", 1) for group in groups]
     noise = [agent.log_std] if hasattr(agent, "log_std") else []

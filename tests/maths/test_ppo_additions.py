@@ -143,3 +143,6 @@ def test_a_run_can_be_extended_to_a_budget_that_gives_the_std_another_pace(name)
     assert args.std_pace(1) == args.critic_lr_scale
     script.train(args)
     assert script.resume("run", total_timesteps=960)[1]["steps"] == 960
+    groups = script.read_checkpoint("run")["state"]["optimizer"]["param_groups"]
+    scales = sorted(group.get("lr_scale", 1) for group in groups)
+    assert scales == pytest.approx([1, math.sqrt(1000 / 120), 3])  # The actor, std and critic.

@@ -147,7 +147,7 @@ def test_a_batched_simulator_is_imitated_in(imitate):
 
 def test_the_run_resumes_with_its_step_size_and_is_known_as_an_imitation(imitate, ppolab):
     def scales():
-        return [x["lr_scale"] for x in saved("run")["state"]["optimizer"]["param_groups"]]
+        return [x.get("lr_scale", 1) for x in saved("run")["state"]["optimizer"]["param_groups"]]
 
     changes = {"env_id": "Tank-v0", "learning_rate": 0.03, "gamma": 0.0, "total_timesteps": 1536}
     assert imitate(ppo_continuous, pump, **changes)[0] == 0

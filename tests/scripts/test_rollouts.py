@@ -158,7 +158,7 @@ def test_the_optimiser_gets_the_step_size_of_the_schedule(script, anneal_lr, sha
     train(script, total_timesteps=48, update_epochs=1, learning_rate=0.01, anneal_lr=anneal_lr)
     for call, share in zip(calls, shares, strict=True):
         for group in call["optimizer"].param_groups:
-            assert near(100 * group["lr"], [share * group["lr_scale"]])
+            assert near(100 * group["lr"], [share * group.get("lr_scale", 1)])
 
 
 @each(ON_POLICY)
